@@ -1,0 +1,293 @@
+"""Reads a local root, and finds, starts and adopts its transactions."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO, final
+
+from saga_overlay.backend import (
+    MISSING,
+    STATE_DIRECTORY,
+    Backend,
+    Capabilities,
+    Claimant,
+    Entry,
+    InvalidInputError,
+    Journal,
+    JournalError,
+    Kind,
+    NotFoundError,
+    OpenOptions,
+    Session,
+    StorageError,
+    UnsupportedError,
+)
+from saga_overlay_backends.local import _entries as entries
+from saga_overlay_backends.local import _journal as journal_format
+from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._journal import Contents, JournalFile
+from saga_overlay_backends.local._renames import Renames
+from saga_overlay_backends.local._root import Root
+from saga_overlay_backends.local._session import LocalSession
+from saga_overlay_backends.local._space import (
+    ARTIFACTS,
+    Space,
+    sealed_length,
+    subdirectory,
+    transactions,
+)
+from saga_overlay_backends.local._system import Place, opened
+from saga_overlay_backends.local._tree import PinnedTree, Tree, failure
+from saga_overlay_backends.local._workbench import Workbench
+
+
+def open_backend(target: str, options: OpenOptions) -> LocalBackend:
+    """The entry point for paths and ``file://`` URLs."""
+    if options.storage_options:
+        names = ", ".join(map(repr, options.storage_options))
+        raise InvalidInputError(f"a local directory takes no storage options; remove {names}")
+    if target.lower().startswith("file://"):
+        from fsspec.core import strip_protocol
+
+        target = strip_protocol("file" + target[4:])
+    return LocalBackend(
+        target, create=options.create, read_only=options.read_only, durable=options.durable
+    )
+
+
+@final
+class LocalBackend(Backend):
+    """Making one blocks: it opens the root and probes the file system. Close it when done."""
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        create: bool = True,
+        read_only: bool = False,
+        durable: bool = True,
+    ) -> None:
+        path = os.fspath(root)
+        with _errors("open", path):
+            self._root = Root(path, create=create and not read_only, durable=durable)
+        self._durable = durable
+        self._renames: Renames | None = None
+        self.capabilities = Capabilities()
+        if not read_only:
+            try:
+                self._probe()
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def location(self) -> str:
+        return self._root.location
+
+    @property
+    def local_root(self) -> Path:
+        return Path(self._root.path)
+
+    def inspect(
+        self, paths: Iterable[str], *, digest: bool, known: Mapping[str, Entry] | None = None
+    ) -> dict[str, Entry]:
+        found = {}
+        with Tree(self._root.descriptor()) as tree:
+            for path in paths:
+                try:
+                    place, hint = tree.find(path), known.get(path) if known else None
+                    found[path] = (
+                        entries.describe(place, digest=digest, known=hint) if place else MISSING
+                    )
+                except OSError as error:
+                    raise failure("read", path, error) from error
+        return found
+
+    def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
+        with Tree(self._root.descriptor()) as tree:
+            return tree.scan(prefix, skip)
+
+    def open(self, path: str) -> BinaryIO | Kind:
+        with _errors("read", path), Tree(self._root.descriptor()) as tree:
+            place = tree.find(path)
+            status = place.stat() if place else None
+            if place is None or status is None:
+                return Kind.MISSING
+            if (kind := entries.kind_of(status.st_mode)) is not Kind.FILE:
+                return kind
+            try:
+                return open(place.open(), "rb")
+            except FileNotFoundError:
+                return Kind.MISSING
+
+    def begin(self, id: str) -> Session:
+        with self._writing():
+            session = self._session(id, adopting=False)
+        assert session is not None
+        return session
+
+    def adopt(self, id: str) -> Session | None:
+        with self._writing():
+            return self._session(id, adopting=True)
+
+    def claimants(self, *, besides: str | None = None) -> list[Claimant]:
+        with self._state() as state:
+            if state is None:
+                return []
+            found = (
+                _claimant(state, id, endings)
+                for id, endings in transactions(state).items()
+                if id != besides
+            )
+            return [claimant for claimant in found if claimant is not None]
+
+    def journal(self, id: str) -> Journal:
+        with self._state() as state:
+            if state is None:
+                return Journal()
+            sealed = sealed_length(transactions(state).get(id, ()))
+            data, origin = b"", b""
+            try:
+                with opened(Place(state, f"{id}.journal")) as descriptor:
+                    data = journal_format.read(descriptor)
+                    origin = journal_format.origin_of(state, descriptor)
+            except FileNotFoundError:
+                pass
+        contents = journal_format.parse(data)
+        journal_format.check_whole(contents, len(data), sealed)
+        return Journal(
+            records=contents.records,
+            verdicts=[verdict for verdict, _ in contents.verdicts],
+            copied=bool(contents.records) and contents.origin != origin,
+        )
+
+    def save_artifact(self, id: str, artifact: Callable[[str], bytes]) -> str:
+        location = self._artifact_location(id)
+        with self._state() as state:
+            if state is None:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+            with subdirectory(state, ARTIFACTS, create=True, durable=self._durable) as directory:
+                draft = Place(directory, f"{id}.new")
+                try:
+                    draft.unlink()
+                    with open(
+                        draft.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
+                    ) as file:
+                        file.write(artifact(location))
+                        file.flush()
+                        system.flush(file.fileno())
+                    draft.rename(Place(directory, f"{id}.json"))
+                finally:
+                    draft.unlink()
+                system.flush(directory)
+        return location
+
+    def load_artifact(self, id: str) -> tuple[str, bytes] | None:
+        with self._state() as state, contextlib.suppress(FileNotFoundError):
+            if state is not None:
+                with (
+                    subdirectory(state, ARTIFACTS, create=False) as directory,
+                    opened(Place(directory, f"{id}.json")) as descriptor,
+                ):
+                    return self._artifact_location(id), journal_format.read(descriptor)
+        return None
+
+    def close(self) -> None:
+        self._root.close()
+
+    def _artifact_location(self, id: str) -> str:
+        return os.path.join(self.location, STATE_DIRECTORY, ARTIFACTS, f"{id}.json")
+
+    def _probe(self) -> None:
+        """Runs as a transaction, so that a crash leaves nothing that recovery does not sweep."""
+        self._renames = Renames(exchanges=False, refuses_to_replace=False, durable=self._durable)
+        with self._writing():
+            session = self._session(secrets.token_hex(12), adopting=False)
+            assert session is not None
+            with contextlib.closing(session):
+                try:
+                    self._renames = session.probe()
+                finally:
+                    with contextlib.suppress(StorageError):
+                        session.finish((), committed=True)
+        self.capabilities = Capabilities(
+            atomic_exchange=self._renames.exchanges,
+            atomic_write=True,
+            conditional_write=True,
+            conditional_delete=True,
+            native_append=True,
+            durable=self._durable,
+        )
+
+    def _session(self, id: str, *, adopting: bool) -> LocalSession | None:
+        if self._renames is None:
+            raise UnsupportedError(f"{self.location!r} was opened read-only; open it for writing")
+        with contextlib.ExitStack() as unless_returned:
+            state = self._root.state(create=not adopting)
+            if state is None:
+                return None
+            space = Space(state, id, self._durable)
+            unless_returned.callback(space.close)
+            tree = unless_returned.enter_context(PinnedTree(self._root.descriptor()))
+            journal: JournalFile | None
+            if adopting:
+                # Slots that have lost their journal get an empty one, for the sake of its lock.
+                orphaned = space.journal.stat() is None and bool(space.endings())
+                journal = JournalFile.take_over(space.journal, self._durable, create=orphaned)
+                if journal is None:
+                    return None
+            else:
+                journal = JournalFile.create(space.journal, self._durable)
+            unless_returned.callback(journal.close)
+            bench = Workbench(tree, space, self._renames, self._durable, None if adopting else {})
+            session = LocalSession(self._root, bench, journal)
+            if adopting:
+                session.resume()
+            unless_returned.pop_all()
+            return session
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return _errors("write to", self._root.path)
+
+    @contextlib.contextmanager
+    def _state(self) -> Iterator[int | None]:
+        with _errors("use", os.path.join(self._root.path, STATE_DIRECTORY)):
+            state = self._root.state(create=False)
+            try:
+                yield state
+            finally:
+                if state is not None:
+                    os.close(state)
+
+
+def _claimant(state: int, id: str, endings: list[str]) -> Claimant | None:
+    live, contents = False, Contents()
+    try:
+        with opened(Place(state, f"{id}.journal")) as descriptor:
+            live = journal_format.is_locked(descriptor)
+            # A live owner may be half way through a claim. It looks at ours once it has finished.
+            contents = journal_format.parse(journal_format.read(descriptor))
+            if not live and os.fstat(descriptor).st_nlink == 0:
+                return None
+    except FileNotFoundError:
+        if all(Place(state, f"{id}.{ending}").stat() is None for ending in endings):
+            return None
+    except JournalError:
+        return Claimant(id=id, live=live, claims=None)
+    lost = not live and not contents.claims and contents.length < sealed_length(endings)
+    return Claimant(id=id, live=live, claims=None if lost else contents.claims)
+
+
+@contextlib.contextmanager
+def _errors(doing: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except NotFoundError:
+        raise
+    except OSError as error:
+        raise failure(doing, path, error) from error

@@ -1,0 +1,253 @@
+"""Observes and undoes single operations. The private slot, not the target, says what happened."""
+
+import contextlib
+import errno
+import os
+
+from saga_overlay.backend import (
+    MISSING,
+    Action,
+    ConflictError,
+    ConflictReason,
+    Entry,
+    InvalidInputError,
+    Kind,
+    Observation,
+    Operation,
+    StorageError,
+    ancestors,
+)
+from saga_overlay_backends.local import _appends as appends
+from saga_overlay_backends.local import _entries as entries
+from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._renames import complete_swap
+from saga_overlay_backends.local._space import held
+from saga_overlay_backends.local._system import DIRECTORY, Place, opened
+from saga_overlay_backends.local._tree import identity
+from saga_overlay_backends.local._workbench import Workbench
+
+_UNREACHABLE = Entry(kind=Kind.OTHER)
+
+
+def observe(bench: Workbench, operation: Operation) -> Observation:
+    action, path = operation.action, operation.path
+    if bench.tried is not None and operation.slot not in bench.tried:
+        return Observation(landed=False, staged=operation.after.kind is Kind.FILE)
+    if bench.tried is None:
+        # An earlier recoverer may have undone it and died before the flush.
+        _will_change(bench, operation)
+    if action is Action.APPEND:
+        return _observe_append(bench, operation)
+    if action is Action.MKDIR:
+        landed = _current(bench, path, digest=False).kind is Kind.DIRECTORY
+        return Observation(landed=landed, ours=True, current=operation.after if landed else MISSING)
+    slot = bench.space.slot(operation.slot)
+    complete_swap(slot)
+    found = entries.describe(slot)
+    if action in (Action.DELETE, Action.RMDIR):
+        if found.kind is Kind.MISSING:
+            return Observation(landed=False)
+        current = _current(bench, path)
+        ours = current.kind is Kind.MISSING and bench.tree.find(path) is not None
+        return Observation(landed=True, ours=ours, current=current, backup=found)
+    if action is Action.REPLACE and not _was_swapped(bench, operation, found):
+        return Observation(landed=False, staged=found.kind is Kind.FILE)
+    current = _current(bench, path)
+    ours = _is(bench, current, operation.after, operation.before)
+    if action is Action.REPLACE:
+        return Observation(landed=True, ours=ours, current=current, backup=found)
+    if found.kind is Kind.MISSING:
+        landed = ours or _is_sealed(bench, operation)
+    else:
+        # Created by a link, with the slot's own name not yet removed.
+        landed = ours and (entries.same_inode(found, current) or bench.copied)
+    return Observation(landed=landed, ours=ours, current=current, staged=found.kind is Kind.FILE)
+
+
+def revert(bench: Workbench, operation: Operation) -> None:
+    action, path = operation.action, operation.path
+    target, slot = bench.tree.place(path), bench.space.slot(operation.slot)
+    _will_change(bench, operation)
+    if action is Action.APPEND:
+        with opened(target, os.O_RDWR) as descriptor:
+            if not _tail_is_ours(bench, operation, descriptor):
+                raise _contested(path)
+            os.ftruncate(descriptor, operation.before.size)
+    elif action is Action.MKDIR:
+        _remove_if_empty(bench, path, target)
+    elif action in (Action.DELETE, Action.RMDIR):
+        bench.renames.move(slot, target)
+    else:
+        if action is Action.REPLACE:
+            bench.renames.swap_now(slot, target)
+        else:
+            slot.unlink()
+            target.rename(slot)
+        # Someone may have written since the observation. If so, their version goes back.
+        if not _is(bench, entries.describe(slot), operation.after, operation.before):
+            (bench.renames.swap_now if action is Action.REPLACE else bench.renames.move)(
+                slot, target
+            )
+            raise _contested(path)
+
+
+def keep_current(bench: Workbench, operation: Operation) -> str | None:
+    slot = bench.space.slot(operation.slot)
+    if operation.action in (Action.REPLACE, Action.DELETE) and slot.stat() is not None:
+        return bench.space.keep(slot, str(operation.slot))
+    return None
+
+
+def restore(bench: Workbench, operation: Operation) -> str | None:
+    """Keep what is there now, and put the base back."""
+    path, slot = operation.path, bench.space.slot(operation.slot)
+    _will_change(bench, operation)
+    if operation.action is Action.APPEND:
+        return _restore_append(bench, operation)
+    for parent in reversed([*ancestors(path)][:-1]):
+        place = bench.tree.place(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(place.name, dir_fd=place.directory)
+            bench.touch(parent)
+    target = bench.tree.place(path)
+    kept = None if target.stat() is None else bench.space.keep(target, str(operation.slot))
+    bench.tree.unpin(path)
+    if operation.action is not Action.CREATE:
+        bench.renames.move(slot, target)
+    return kept
+
+
+def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool:
+    """Whether a slot holds something of someone else's, which must not be deleted with it."""
+    action, live = operation.action, bench.tried is not None
+    if action in (Action.APPEND, Action.MKDIR) or (committed and action is Action.CREATE):
+        return False
+    if bench.tried is not None and operation.slot not in bench.tried:
+        return False
+    slot = bench.space.slot(operation.slot)
+    if live and action is not Action.RMDIR:
+        expected = operation.before if committed else operation.after
+        if entries.holds(slot, expected if committed else entries.distrust(expected)):
+            return False
+    found = entries.describe(slot)
+    if found.kind is Kind.DIRECTORY:
+        with opened(slot, DIRECTORY) as directory:
+            return bool(os.listdir(directory))
+    journaled = found.sha256 is not None and found.sha256 in (
+        operation.before.sha256,
+        operation.after.sha256,
+    )
+    # Before the seal, a power cut can leave anything in a slot, and nothing was displaced yet.
+    return found.kind is not Kind.MISSING and not journaled and _is_sealed(bench, operation)
+
+
+def _will_change(bench: Workbench, operation: Operation) -> None:
+    if operation.action is Action.APPEND:
+        bench.dirty_files.add(operation.path)
+    else:
+        bench.touch(operation.path)
+
+
+def _current(bench: Workbench, path: str, *, digest: bool = True) -> Entry:
+    try:
+        target = bench.tree.find(path)
+    except InvalidInputError:  # A parent has become a link.
+        return _UNREACHABLE
+    return MISSING if target is None else entries.describe(target, digest=digest)
+
+
+def _is(bench: Workbench, found: Entry, wanted: Entry, other: Entry) -> bool:
+    """Whether ``found`` is ``wanted``. A copy may have changed all modes, so there they count
+    only if nothing else tells ``wanted`` from ``other``."""
+    if found.sha256 != wanted.sha256 or found.kind is not Kind.FILE:
+        return False
+    differ_only_in_mode = wanted.sha256 == other.sha256 and wanted.mode != other.mode
+    return found.mode == wanted.mode or (bench.copied and not differ_only_in_mode)
+
+
+def _is_sealed(bench: Workbench, operation: Operation) -> bool:
+    offset = operation.memo.partition(":")[0]
+    return not offset.isdecimal() or len(offset) > 18 or int(offset) < bench.space.sealed
+
+
+def _was_swapped(bench: Workbench, operation: Operation, found: Entry) -> bool:
+    before, after = operation.before, operation.after
+    if entries.same_inode(found, after) and not bench.copied:
+        return False
+    if _is(bench, found, after, before):
+        # When old and new are alike, only the inode tells. In a copy either answer is right.
+        return _is(bench, found, before, after) and entries.same_inode(found, before)
+    return _is_sealed(bench, operation) or found.sha256 == before.sha256
+
+
+def _observe_append(bench: Workbench, operation: Operation) -> Observation:
+    current = _current(bench, operation.path, digest=False)
+    staged = bench.space.slot(operation.slot).stat() is not None
+    landed, ours = _is_sealed(bench, operation), False
+    if current.kind is Kind.FILE:
+        with opened(bench.tree.place(operation.path)) as descriptor:
+            if current.size == operation.before.size and _has_base(operation, descriptor):
+                landed = False
+            elif ours := staged and _tail_is_ours(bench, operation, descriptor):
+                landed = True
+    return Observation(landed=landed, ours=ours, current=current, staged=staged)
+
+
+def _has_base(operation: Operation, descriptor: int) -> bool:
+    base = operation.before.size
+    return (
+        os.fstat(descriptor).st_size >= base
+        and appends.anchor(descriptor, base) == operation.memo.partition(":")[2]
+    )
+
+
+def _tail_is_ours(bench: Workbench, operation: Operation, descriptor: int) -> bool:
+    base, size = operation.before.size, os.fstat(descriptor).st_size
+    return (
+        size <= base + operation.after.size
+        and _has_base(operation, descriptor)
+        and appends.tail_is_ours(bench.space.slot(operation.slot), descriptor, base, size)
+        and os.fstat(descriptor).st_size == size
+    )
+
+
+def _restore_append(bench: Workbench, operation: Operation) -> str:
+    path = operation.path
+    gone = StorageError(f"{path!r} no longer begins with its old content; use keep-current")
+    if _current(bench, path, digest=False).kind is not Kind.FILE:
+        raise gone
+    with opened(bench.tree.place(path), os.O_RDWR) as descriptor:
+        if not _has_base(operation, descriptor):
+            raise gone
+        copy, size = held(bench.space.slot(operation.slot)), 0
+        copy.unlink()
+        with opened(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as writer:
+            os.fchmod(writer, 0o600)
+            while chunk := os.pread(descriptor, entries.CHUNK, size):
+                system.write_all(writer, chunk, size)
+                size += len(chunk)
+            if bench.durable:
+                system.flush(writer)
+        kept = bench.space.keep(copy, str(operation.slot))
+        if os.fstat(descriptor).st_size != size:
+            raise _contested(path)
+        os.ftruncate(descriptor, operation.before.size)
+    return kept
+
+
+def _remove_if_empty(bench: Workbench, path: str, target: Place) -> None:
+    status, pinned = target.stat(), bench.tree.pins.get(path)
+    if status is None or pinned not in (None, identity(status)):
+        return
+    try:
+        os.rmdir(target.name, dir_fd=target.directory)
+    except OSError as error:
+        # Whatever is in it is someone else's, or is reported by its own operation.
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+            raise
+    else:
+        bench.tree.unpin(path)
+
+
+def _contested(path: str) -> ConflictError:
+    return ConflictError(ConflictReason.DRIFT, [path])

@@ -1,0 +1,116 @@
+"""Tells what is at a name, and whether it still is what it was."""
+
+import hashlib
+import os
+import stat
+import time
+from typing import Final
+
+from msgspec.structs import replace
+
+from saga_overlay.backend import MISSING, Entry, Kind
+from saga_overlay_backends.local._system import Place
+
+CHUNK: Final = 1 << 20
+#: Up to this size a file is hashed again where it matters most, whatever its timestamps say.
+_SMALL: Final = 64 << 10
+_RACY: Final = "?"
+
+
+def kind_of(mode: int) -> Kind:
+    return Kind.FILE if stat.S_ISREG(mode) else Kind.DIRECTORY if stat.S_ISDIR(mode) else Kind.OTHER
+
+
+def signature(status: os.stat_result) -> str:
+    """What a write, chmod or chown changes, and a rename does not."""
+    return (
+        f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:"
+        f"{status.st_mode}:{status.st_uid}:{status.st_gid}:"
+    )
+
+
+def is_racy(stamp: int, now: int) -> bool:
+    """Whether a write at ``now`` could get the same timestamp, and so go unnoticed."""
+    granularity = 2_000_000_000 if stamp % 1_000_000_000 == 0 else 20_000_000
+    return now - stamp <= granularity
+
+
+def is_inode(status: os.stat_result, entry: Entry) -> bool:
+    return entry.version.startswith(f"{status.st_ino}:")
+
+
+def same_inode(one: Entry, other: Entry) -> bool:
+    return one.version.partition(":")[0] == other.version.partition(":")[0]
+
+
+def untouched(status: os.stat_result, entry: Entry) -> bool:
+    """Whether ``stat`` shows no change at all. An inode's other names move its ctime too."""
+    expected = signature(status)
+    if status.st_nlink > 1 or entry.shared:
+        return entry.version.startswith(expected)
+    return entry.version.removesuffix(_RACY) == f"{expected}{status.st_ctime_ns}"
+
+
+def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -> Entry:
+    now, status = time.time_ns(), place.stat()
+    if status is None:
+        return MISSING
+    kind, sha256, size = kind_of(status.st_mode), None, status.st_size
+    if kind is not Kind.FILE:
+        return Entry(kind=kind)
+    version = f"{signature(status)}{status.st_ctime_ns}"
+    if known is not None and known.sha256 is not None and known.version == version:
+        return known
+    if digest:
+        try:
+            descriptor = place.open()
+        except FileNotFoundError:
+            return MISSING
+        try:
+            sha256, size = hash_file(descriptor)
+        finally:
+            os.close(descriptor)
+    return Entry(
+        kind=kind,
+        size=size,
+        sha256=sha256,
+        mode=stat.S_IMODE(status.st_mode),
+        version=version + _RACY * is_racy(status.st_ctime_ns, now),
+        shared=status.st_nlink > 1,
+    )
+
+
+def hash_file(descriptor: int) -> tuple[str, int]:
+    digest, size, step = hashlib.sha256(), 0, _SMALL
+    while chunk := os.read(descriptor, step):
+        digest.update(chunk)
+        size += len(chunk)
+        if size >= _SMALL:
+            step = CHUNK
+    return digest.hexdigest(), size
+
+
+def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:
+    """Whether a name has the content, mode and owner of ``entry``. ``stat`` decides if it can."""
+    status = place.stat()
+    if status is None or not stat.S_ISREG(status.st_mode):
+        return False
+    version = entry.version
+    if version.startswith(signature(status)):
+        if not (version.endswith(_RACY) or (thorough and status.st_size <= _SMALL)):
+            return True
+    elif version.split(":")[3:6] != signature(status).split(":")[3:6]:
+        return False
+    try:
+        descriptor = place.open()
+    except FileNotFoundError:
+        return False
+    try:
+        return hash_file(descriptor)[0] == entry.sha256
+    finally:
+        os.close(descriptor)
+
+
+def distrust(entry: Entry) -> Entry:
+    """The same entry, for which :func:`holds` will always hash."""
+    return replace(entry, version=entry.version + _RACY)

@@ -1,0 +1,107 @@
+"""The root directory, held by descriptor, and the state directory in it."""
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+from pathlib import Path
+
+from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, NotFoundError, StorageError
+from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._system import DIRECTORY, Place, opened
+from saga_overlay_backends.local._tree import identity
+
+
+class Root:
+    def __init__(self, path: str, *, create: bool, durable: bool) -> None:
+        self.path = os.path.realpath(os.path.expanduser(path))
+        self._durable = durable
+        self._lock = threading.Lock()
+        try:
+            if create and not os.path.lexists(self.path):
+                self._create()
+            self._descriptor = os.open(self.path, DIRECTORY)
+        except FileNotFoundError:
+            raise NotFoundError(f"the store {path!r} does not exist; check the path") from None
+        except NotADirectoryError:
+            raise InvalidInputError(
+                f"the target {path!r} is not a directory; name the directory that holds the files"
+            ) from None
+        self._identity = identity(os.fstat(self._descriptor))
+
+    @property
+    def location(self) -> str:
+        """Where the root is now."""
+        if not self.has_moved():
+            return self.path
+        with self._lock:
+            return system.path_of(self._descriptor) or self.path
+
+    def has_moved(self) -> bool:
+        try:
+            return identity(os.stat(self.path)) != self._identity
+        except OSError:
+            return True
+
+    def descriptor(self) -> int:
+        """One for the caller to close, so that closing the store cannot pull it away."""
+        with self._lock:
+            if self._descriptor == -1:
+                raise StorageError(f"the store {self.path!r} is closed; open it again")
+            return os.dup(self._descriptor)
+
+    def state(self, *, create: bool) -> int | None:
+        """Open the state directory by name each time, since ``git clean`` may have removed it."""
+        root = self.descriptor()
+        try:
+            place = Place(root, STATE_DIRECTORY)
+            if create and Place(root, f"{STATE_DIRECTORY}/.gitignore").stat() is None:
+                self._initialise(place)
+            return place.open(DIRECTORY)
+        except FileNotFoundError:
+            if create:
+                raise
+            return None
+        except OSError as error:
+            if error.errno not in (errno.ENOTDIR, errno.ELOOP):
+                raise
+            raise InvalidInputError(
+                f"{STATE_DIRECTORY!r} in {self.path!r} is not a real directory; move it away"
+            ) from None
+        finally:
+            os.close(root)
+
+    def close(self) -> None:
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, -1
+        if descriptor != -1:
+            os.close(descriptor)
+
+    def _create(self) -> None:
+        missing = [path for path in Path(self.path, "x").parents if not path.exists()]
+        os.makedirs(self.path, exist_ok=True)
+        for path in missing if self._durable else ():
+            descriptor = os.open(path.parent, os.O_RDONLY)
+            try:
+                system.flush(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _initialise(self, place: Place) -> None:
+        # Slots lose the protection of their own directory, so only those who may write to the
+        # root get in. The .gitignore comes last, and so marks a directory that is flushed.
+        writers = os.fstat(place.directory).st_mode
+        mode = 0o700 | 0o070 * bool(writers & stat.S_IWGRP)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(place.name, mode, dir_fd=place.directory)
+        with opened(place, DIRECTORY) as state:
+            if self._durable:
+                system.flush(place.directory)
+            draft = Place(state, ".gitignore.new")
+            with opened(draft, os.O_WRONLY | os.O_CREAT) as ignore:
+                system.write_all(ignore, b"*\n")
+                if self._durable:
+                    system.flush(ignore)
+            with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+                draft.rename(Place(state, ".gitignore"))

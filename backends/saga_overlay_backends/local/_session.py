@@ -1,0 +1,242 @@
+"""One transaction on local disk: the order of its writes and flushes."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from saga_overlay.backend import (
+    STATE_DIRECTORY,
+    Action,
+    ConflictError,
+    ConflictReason,
+    JournalError,
+    Kept,
+    Kind,
+    Observation,
+    Operation,
+    Session,
+    Staging,
+    Tick,
+    Verdict,
+    ancestors,
+)
+from saga_overlay_backends.local import _backward as backward
+from saga_overlay_backends.local import _forward as forward
+from saga_overlay_backends.local import _journal as journal_format
+from saga_overlay_backends.local import _metadata as metadata
+from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._journal import CLAIM, RECORD, JournalFile
+from saga_overlay_backends.local._renames import Renames
+from saga_overlay_backends.local._root import Root
+from saga_overlay_backends.local._space import sealed_length, slot_path, transactions
+from saga_overlay_backends.local._system import Place
+from saga_overlay_backends.local._tree import Tree, failure, identity
+from saga_overlay_backends.local._workbench import Workbench
+
+
+class LocalSession(Session):
+    def __init__(self, root: Root, bench: Workbench, journal: JournalFile) -> None:
+        self._root = root
+        self._bench = bench
+        self._space = bench.space
+        self._journal = journal
+        self._prepared: list[Place] = []
+        self._closed = False
+
+    def resume(self) -> None:
+        """Take up where a dead owner left off. The engine reads the journal, and judges damage."""
+        self._space.sealed = sealed_length(self._space.endings())
+        with contextlib.suppress(JournalError):
+            contents = journal_format.parse(journal_format.read(self._journal.descriptor))
+            origin = journal_format.origin_of(self._space.state, self._journal.descriptor)
+            self._journal.adopt(contents)
+            self._bench.copied = contents.origin != origin
+
+    def probe(self) -> Renames:
+        slot = self._space.slot
+        return Renames.probe(slot(0), slot(1), slot(2), durable=self._bench.durable)
+
+    def claim(self, record: bytes) -> None:
+        with self._errors("write to", STATE_DIRECTORY):
+            self._journal.append(CLAIM, record)
+
+    def withdraw(self) -> None:
+        with self._errors("write to", STATE_DIRECTORY):
+            self._journal.clear()
+
+    def create_slot(self, slot: int, path: str) -> BinaryIO:
+        # Not through the pinned tree: unclaimed, these directories may still come and go.
+        with self._errors("stage", path), Tree(os.dup(self._bench.tree.root)) as tree:
+            place = self._space.slot(slot, create=True)
+            return open(metadata.create_in(tree.nearest(path), place), "wb")
+
+    def open_slot(self, slot: int) -> BinaryIO:
+        return open(self._space.slot(slot).open(), "rb")
+
+    def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
+        self._check_root()
+        prepared = []
+        for item in batch:
+            try:
+                operation = forward.prepare(self._bench, item, self._journal.length)
+            except OSError as error:
+                raise self._explain("stage", item.operation.path, error) from error
+            if operation.after.kind is Kind.FILE:
+                self._prepared.append(self._space.slot(operation.slot))
+            prepared.append(operation)
+            tick()
+        return prepared
+
+    def log(self, record: bytes) -> None:
+        """The first barrier: the staged files, the journal, and the directories that name them."""
+        space, journal = self._space, self._journal
+        with self._errors("write to", STATE_DIRECTORY):
+            journal.append(RECORD, record)
+            if self._bench.durable:
+                names = space.directories() if self._prepared or not space.sealed else []
+                system.start_writeback(journal.descriptor)
+                everything: list[Place | int] = [*self._prepared, journal.descriptor, *names]
+                system.each(_flush, everything)
+            self._prepared = []
+            space.seal(journal.length)
+
+    def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
+        """Ends with the second barrier: the directories, and the files that were appended to."""
+        bench = self._bench
+        for operation in batch:
+            try:
+                forward.publish(bench, operation)
+            except OSError as error:
+                raise self._explain("change", operation.path, error) from error
+            tick()
+        with self._errors("flush", ""):
+            nested = bench.durable and any(bench.dirty_directories)
+            if nested and len(transactions(self._space.state)) > 1:
+                # Another transaction may have made one of the parents, and not flushed it yet.
+                for directory in list(bench.dirty_directories):
+                    bench.dirty_directories.update(ancestors(directory))
+            bench.flush()
+
+    def verify(self, operations: Sequence[Operation]) -> None:
+        if not operations:
+            return
+        with self._errors("check", ""):
+            self._check_root()
+            if moved := self._bench.tree.moved():
+                raise ConflictError(ConflictReason.PARENT_CHANGED, moved)
+            changed = [op.path for op in operations if not forward.is_in_place(self._bench, op)]
+        if changed:
+            raise ConflictError(ConflictReason.PARITY, changed)
+
+    def decide(self, round: int, verdict: Verdict) -> Verdict:
+        """The third barrier. An abort needs no record: only the holder of the lock can commit."""
+        journal = self._journal
+        with self._errors("record the decision in", STATE_DIRECTORY):
+            journal.settle()
+            if verdict is Verdict.ABORT and round >= len(journal.verdicts):
+                # With the record, recovery need not ask the step again.
+                if round > 0:
+                    with contextlib.suppress(Exception):
+                        journal.record_verdict(round, verdict)
+                return verdict
+            verdict = journal.record_verdict(round, verdict)
+        with contextlib.suppress(OSError):
+            self._space.seal(journal.length)
+        return verdict
+
+    def observe(self, operation: Operation) -> Observation:
+        self._bench.tree.following = True
+        with self._errors("check", operation.path):
+            return backward.observe(self._bench, operation)
+
+    def revert(self, operation: Operation) -> None:
+        with self._errors("restore", operation.path):
+            backward.revert(self._bench, operation)
+
+    def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
+        with self._errors("resolve", operation.path):
+            kept = (backward.restore if restore else backward.keep_current)(self._bench, operation)
+        return None if kept is None else self._kept(operation.path, kept)
+
+    def flush(self) -> None:
+        with self._errors("flush", ""):
+            self._bench.flush()
+
+    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
+        bench, space = self._bench, self._space
+        with self._errors("clean up", STATE_DIRECTORY):
+            kept = [
+                self._kept(op.path, space.keep(space.slot(op.slot), str(op.slot)))
+                for op in operations
+                if backward.is_stray(bench, op, committed=committed)
+            ]
+            endings = space.endings()
+            if not committed:
+                # The slots are the evidence that a rollback goes by. So that none is repeated on
+                # half of it, the journal is emptied before the first of them is deleted.
+                space.unseal(endings)
+                if bench.durable and space.sealed:
+                    system.flush(space.state)
+                self._journal.clear()
+                if operations:
+                    self._journal.flush()
+            space.delete_slots(endings)
+            space.unseal(endings)
+            if bench.tried is None:
+                space.delete_artifact()
+            space.journal.unlink()
+        return kept
+
+    def set_aside(self) -> Kept:
+        with self._errors("set aside a journal in", STATE_DIRECTORY):
+            self._space.delete_artifact()
+            return self._kept(STATE_DIRECTORY, self._space.keep_all())
+
+    def locate(self, operation: Operation) -> tuple[str, str | None, str | None]:
+        root = self._root.location
+        slot = os.path.join(root, slot_path(self._space.id, operation.slot))
+        return (
+            os.path.join(root, operation.path),
+            slot if operation.after.kind is Kind.FILE else None,
+            slot if operation.action in (Action.REPLACE, Action.DELETE) else None,
+        )
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with contextlib.ExitStack() as stack:
+                for part in (self._bench.tree, self._space, self._journal):
+                    stack.callback(part.close)
+
+    def _check_root(self) -> None:
+        state = Place(self._bench.tree.root, STATE_DIRECTORY).stat()
+        if self._root.has_moved():
+            raise ConflictError(ConflictReason.ROOT_CHANGED, [self._root.path])
+        if state is None or identity(state) != identity(os.fstat(self._space.state)):
+            raise ConflictError(ConflictReason.PARENT_CHANGED, [STATE_DIRECTORY])
+
+    def _kept(self, path: str, location: str) -> Kept:
+        return Kept(path=path, location=os.path.join(self._root.location, location))
+
+    def _explain(self, doing: str, path: str, error: OSError) -> Exception:
+        if error.errno == errno.EXDEV:
+            return self._bench.tree.crossing(path)
+        return failure(doing, path, error)
+
+    @contextlib.contextmanager
+    def _errors(self, doing: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._explain(doing, path, error) from error
+
+
+def _flush(what: Place | int) -> None:
+    if isinstance(what, int):
+        system.flush(what)
+    else:
+        system.flush_place(what)

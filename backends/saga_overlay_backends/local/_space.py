@@ -1,0 +1,167 @@
+"""One transaction's names in the state directory: journal, seal, slots and artifact."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from saga_overlay.backend import STATE_DIRECTORY
+from saga_overlay_backends.local._system import DIRECTORY, Place, each, flush
+
+ARTIFACTS: Final = "recovery"
+KEPT: Final = "kept"
+
+#: Further slots go into a directory of their own, so that the state directory stays quick to list.
+_SLOTS_BESIDE_JOURNAL: Final = 16
+_NAME: Final = re.compile(r"([0-9a-f]{24})\.(journal|slots|sealed-\d{1,18}|\d+(?:\.held)?)")
+
+
+def transactions(state: int) -> dict[str, list[str]]:
+    """The endings of each transaction's names, by its id."""
+    found: dict[str, list[str]] = {}
+    for name in os.listdir(state):
+        if match := _NAME.fullmatch(name):
+            found.setdefault(match[1], []).append(match[2])
+    return found
+
+
+def sealed_length(endings: Iterable[str]) -> int:
+    return max((int(e[7:]) for e in endings if e.startswith("sealed-")), default=0)
+
+
+def slot_path(id: str, slot: int) -> str:
+    separator = "." if slot < _SLOTS_BESIDE_JOURNAL else ".slots/"
+    return f"{STATE_DIRECTORY}/{id}{separator}{slot}"
+
+
+def held(slot: Place) -> Place:
+    """A second link to the old file, for file systems that cannot exchange."""
+    return Place(slot.directory, slot.name + ".held")
+
+
+@contextlib.contextmanager
+def subdirectory(parent: int, name: str, *, create: bool, durable: bool = False) -> Iterator[int]:
+    if create:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, dir_fd=parent)
+        if durable:
+            flush(parent)
+    descriptor = Place(parent, name).open(DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+class Space:
+    """Owns a descriptor of the state directory."""
+
+    def __init__(self, state: int, id: str, durable: bool) -> None:
+        self.state = state
+        self.id = id
+        self.journal = Place(state, f"{id}.journal")
+        self.sealed = 0
+        self._durable = durable
+        self._many = Place(state, f"{id}.slots")
+        self._many_descriptor: int | None = None
+
+    def slot(self, number: int, *, create: bool = False) -> Place:
+        """With ``create``, also make the directory that the slot belongs in."""
+        if number < _SLOTS_BESIDE_JOURNAL:
+            return Place(self.state, f"{self.id}.{number}")
+        if self._many_descriptor is None:
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(self._many.name, dir_fd=self.state)
+            try:
+                self._many_descriptor = self._many.open(DIRECTORY)
+            except FileNotFoundError:
+                return Place(self.state, f"{self.id}.{number}")
+        return Place(self._many_descriptor, str(number))
+
+    def directories(self) -> list[int]:
+        return [self.state, *([] if self._many_descriptor is None else [self._many_descriptor])]
+
+    def seal(self, length: int) -> None:
+        """Note, outside the journal, that this much of it is flushed and may have been acted on."""
+        seal = self._named(f"sealed-{length}")
+        if self.sealed:
+            try:
+                self._named(f"sealed-{self.sealed}").rename(seal)
+            except FileNotFoundError:
+                self.sealed = 0
+        if not self.sealed:
+            os.close(seal.open(os.O_WRONLY | os.O_CREAT))
+        self.sealed = length
+
+    def endings(self) -> list[str]:
+        start = f"{self.id}."
+        return [name[len(start) :] for name in os.listdir(self.state) if name.startswith(start)]
+
+    def unseal(self, endings: Iterable[str]) -> None:
+        for ending in endings:
+            if ending.startswith("sealed-"):
+                self._named(ending).unlink()
+
+    def keep(self, place: Place, name: str) -> str:
+        """Move something to where no cleanup deletes it. Return its path from the root."""
+        with (
+            subdirectory(self.state, KEPT, create=True, durable=self._durable) as kept,
+            subdirectory(kept, self.id, create=True, durable=self._durable) as directory,
+        ):
+            names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+            free = next(name for name in names if Place(directory, name).stat() is None)
+            place.rename(Place(directory, free))
+            if self._durable:
+                flush(directory)
+        return f"{STATE_DIRECTORY}/{KEPT}/{self.id}/{free}"
+
+    def keep_all(self) -> str:
+        # The seal goes last but for the journal, so that until then the damage stays visible.
+        for ending in sorted(
+            self.endings(), key=lambda e: (e == "journal", e.startswith("sealed"))
+        ):
+            self.keep(self._named(ending), ending)
+        return f"{STATE_DIRECTORY}/{KEPT}/{self.id}"
+
+    def delete_slots(self, endings: Iterable[str]) -> None:
+        endings = list(endings)
+        places = [self._named(ending) for ending in endings if ending[:1].isdigit()]
+        if "slots" in endings:
+            directory = self.slot(_SLOTS_BESIDE_JOURNAL).directory
+            if directory != self.state:
+                places += [Place(directory, name) for name in os.listdir(directory)]
+        each(_delete, places)
+        if "slots" in endings:
+            os.rmdir(self._many.name, dir_fd=self.state)
+
+    def delete_artifact(self) -> None:
+        with (
+            contextlib.suppress(FileNotFoundError),
+            subdirectory(self.state, ARTIFACTS, create=False) as directory,
+        ):
+            for name in (f"{self.id}.json", f"{self.id}.new"):
+                Place(directory, name).unlink()
+
+    def close(self) -> None:
+        for descriptor in self.directories():
+            os.close(descriptor)
+
+    def _named(self, ending: str) -> Place:
+        return Place(self.state, f"{self.id}.{ending}")
+
+
+def _delete(place: Place) -> None:
+    try:
+        place.unlink()
+    except OSError as error:
+        status = place.stat() if error.errno in (errno.EISDIR, errno.EPERM) else None
+        if status is None or not stat.S_ISDIR(status.st_mode):
+            raise
+        os.rmdir(place.name, dir_fd=place.directory)

@@ -1,0 +1,172 @@
+"""The system calls that ``os`` lacks, and a pool of threads to overlap slow ones."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Final, NamedTuple, TypeVar
+
+_T = TypeVar("_T")
+
+#: Opens a file without following a link, and without waiting for the other end of a FIFO.
+SAFELY: Final = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+DIRECTORY: Final = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+UNSUPPORTED: Final = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+THREADS: Final = 16
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_DARWIN = sys.platform == "darwin"
+_rename = getattr(_libc, "renameatx_np" if _DARWIN else "renameat2", None)
+EXCHANGE: Final = 2
+NOREPLACE: Final = 4 if _DARWIN else 1
+
+_sync_file_range = getattr(_libc, "sync_file_range", None)
+if _sync_file_range is not None:
+    _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+_SYNC_FILE_RANGE_WRITE = 2
+
+_pool: ThreadPoolExecutor
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(THREADS, thread_name_prefix="saga-overlay-local")
+
+
+_new_pool()
+os.register_at_fork(after_in_child=_new_pool)
+
+
+class Place(NamedTuple):
+    """A name in a directory that is held by descriptor."""
+
+    directory: int
+    name: str
+
+    def stat(self) -> os.stat_result | None:
+        try:
+            return os.stat(self.name, dir_fd=self.directory, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+
+    def open(self, flags: int = os.O_RDONLY, mode: int = 0o666) -> int:
+        return os.open(self.name, flags | SAFELY, mode, dir_fd=self.directory)
+
+    def rename(self, to: "Place") -> None:
+        os.rename(self.name, to.name, src_dir_fd=self.directory, dst_dir_fd=to.directory)
+
+    def link(self, to: "Place") -> None:
+        os.link(
+            self.name,
+            to.name,
+            src_dir_fd=self.directory,
+            dst_dir_fd=to.directory,
+            follow_symlinks=False,
+        )
+
+    def unlink(self) -> None:
+        """Remove a file, if it is there."""
+        try:  # noqa: SIM105 (once per file of a batch, where suppress() is slow enough to show)
+            os.unlink(self.name, dir_fd=self.directory)
+        except FileNotFoundError:
+            pass
+
+
+@contextlib.contextmanager
+def opened(place: Place, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = place.open(flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def rename_with(flag: int, source: Place, target: Place) -> None:
+    """``renameat2`` with :data:`EXCHANGE` or :data:`NOREPLACE`."""
+    if _rename is None:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    one, other = os.fsencode(source.name), os.fsencode(target.name)
+    if _rename(source.directory, one, target.directory, other, flag):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def start_writeback(descriptor: int) -> None:
+    """A hint, so that the disk is at work before the flush asks for it."""
+    if _sync_file_range is not None:
+        _sync_file_range(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE)
+
+
+def flush(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        # There fsync stops at the drive's cache.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in {*UNSUPPORTED, errno.ENOTTY}:
+                raise
+    os.fsync(descriptor)
+
+
+def flush_place(place: Place) -> None:
+    descriptor = place.open()
+    try:
+        flush(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes, offset: int = 0) -> None:
+    done = os.pwrite(descriptor, data, offset)
+    while done < len(data):
+        done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+def path_of(descriptor: int) -> str | None:
+    """Where an open directory is now."""
+    try:
+        if sys.platform == "darwin":
+            return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        return None
+
+
+def mount_of(descriptor: int) -> object:
+    """Equal for two descriptors on one mount. A bind mount has its source's device number."""
+    try:
+        with open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
+            mount = [line for line in info if line.startswith(b"mnt_id:")]
+    except OSError:
+        mount = []
+    return os.fstat(descriptor).st_dev, mount
+
+
+def each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
+    """Call ``work`` on each item, several at once. No call is still running when this returns."""
+
+    def run(share: Sequence[_T]) -> None:
+        for item in share:
+            work(item)
+
+    # Waking a thread costs about as much as one flush.
+    threads = min(THREADS, len(items) // 2)
+    if threads < 2:
+        return run(items)
+    futures = []
+    try:
+        for index in range(threads):
+            try:
+                futures.append(_pool.submit(run, items[index::threads]))
+            except RuntimeError:  # The interpreter is exiting.
+                run(items[index::threads])
+    finally:
+        wait(futures)
+    for future in futures:
+        future.result()
+    return None

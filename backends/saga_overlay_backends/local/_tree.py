@@ -1,0 +1,213 @@
+"""Reaches the directories below a root by descriptor, never through a link."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from typing import Final, Self
+
+from saga_overlay.backend import (
+    STATE_DIRECTORY,
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    Kind,
+    StorageError,
+    ancestors,
+    is_reserved,
+    is_within,
+)
+from saga_overlay_backends.local._system import DIRECTORY, Place, mount_of
+
+_OPEN_AT_MOST: Final = 16
+
+Identity = tuple[int, int]
+
+
+def identity(status: os.stat_result) -> Identity:
+    return status.st_dev, status.st_ino
+
+
+def failure(doing: str, path: str, error: OSError) -> StorageError:
+    advice = {
+        errno.ENOSPC: "free some space and try again",
+        errno.EDQUOT: "free some space and try again",
+        errno.EROFS: "choose a location that is not read-only",
+        errno.EACCES: "check its permissions and those of its directory",
+        errno.EPERM: "check its permissions and attributes",
+        errno.EBUSY: "if it is a mount point, open the directory it comes from as the root",
+    }.get(error.errno or 0, "check the storage and try again")
+    return StorageError(f"cannot {doing} {path or '.'!r}: {error.strerror or error}; {advice}")
+
+
+class Tree:
+    """Owns a root descriptor and a few below it. Each stays valid until a few more are opened."""
+
+    def __init__(self, root: int) -> None:
+        self.root = root
+        self._open: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.forget("")
+        os.close(self.root)
+
+    def forget(self, prefix: str) -> None:
+        for path in [path for path in self._open if is_within(path, prefix)]:
+            os.close(self._open.pop(path))
+
+    def place(self, path: str) -> Place:
+        parent, _, name = path.rpartition("/")
+        return Place(self.directory(parent), name)
+
+    def find(self, path: str) -> Place | None:
+        """``None`` if a parent is missing or is a file."""
+        try:
+            return self.place(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def nearest(self, path: str) -> int:
+        """The nearest directory above a path that exists."""
+        for parent in ancestors(path):
+            try:
+                return self.directory(parent)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        return self.root
+
+    def directory(self, path: str) -> int:
+        if not path:
+            return self.root
+        descriptor = self._open.pop(path, None)
+        if descriptor is None:
+            descriptor = self._enter(path)
+            if len(self._open) >= _OPEN_AT_MOST:
+                os.close(self._open.pop(next(iter(self._open))))
+        self._open[path] = descriptor
+        return descriptor
+
+    def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None) -> dict[str, Kind]:
+        found: dict[str, Kind] = {}
+        queue = [prefix]
+        while queue:
+            directory = queue.pop()
+            try:
+                with os.scandir(self.directory(directory)) as scan:
+                    entries = [(entry.name, _kind_of_entry(entry)) for entry in scan]
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                raise failure("list", directory, error) from error
+            for name, kind in entries:
+                path = f"{directory}/{name}" if directory else name
+                if is_reserved(name) or (skip is not None and skip(path, kind)):
+                    kind = Kind.SKIPPED
+                found[path] = kind
+                if kind is Kind.DIRECTORY:
+                    queue.append(path)
+        found.pop(STATE_DIRECTORY, None)
+        return found
+
+    def _enter(self, path: str) -> int:
+        place = self.place(path)
+        try:
+            return place.open(DIRECTORY)
+        except OSError as error:
+            status = place.stat() if error.errno in (errno.ELOOP, errno.ENOTDIR) else None
+            if status is not None and stat.S_ISLNK(status.st_mode):
+                raise InvalidInputError(
+                    f"{path!r} is a symbolic link, which is never followed; "
+                    "open the directory that it points to as the root"
+                ) from None
+            raise
+
+
+class PinnedTree(Tree):
+    """Holds a transaction to the directories that it first saw, whatever happens to their names."""
+
+    def __init__(self, root: int) -> None:
+        super().__init__(root)
+        self.pins: dict[str, Identity] = {}
+        #: For a rollback: go after a directory that was renamed, rather than report it.
+        self.following = False
+        self._device = os.fstat(root).st_dev
+        self._elsewhere: dict[Identity, str] | None = None
+
+    def unpin(self, path: str) -> None:
+        """The transaction itself removes this directory, which has none below it."""
+        self.pins.pop(path, None)
+        self.forget(path)
+
+    def moved(self) -> list[str]:
+        """The pinned directories whose names now lead somewhere else."""
+        if not self.pins:
+            return []
+        with Tree(os.dup(self.root)) as fresh:
+            return [path for path in sorted(self.pins) if _identify(fresh, path) != self.pins[path]]
+
+    def crossing(self, path: str) -> InvalidInputError:
+        """The error for a path that no rename from the state directory can reach."""
+        own = mount_of(self.root)
+        with Tree(os.dup(self.root)) as fresh:
+            mounts = [
+                parent
+                for parent in (path, *ancestors(path))
+                if _identify(fresh, parent) and mount_of(fresh.directory(parent)) != own
+            ]
+        mount = mounts[-1] if mounts else path.rpartition("/")[0]
+        return InvalidInputError(
+            f"{path!r} is on another mount than the root; open {mount!r} as the root instead"
+        )
+
+    def _enter(self, path: str) -> int:
+        pinned = self.pins.get(path)
+        try:
+            descriptor = super()._enter(path)
+        except (FileNotFoundError, NotADirectoryError, InvalidInputError):
+            if pinned is None:
+                raise
+            return self._lost(path, pinned)
+        try:
+            found = identity(os.fstat(descriptor))
+            if found[0] != self._device and not self.following:
+                raise self.crossing(path)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        if self.pins.setdefault(path, found) == found:
+            return descriptor
+        os.close(descriptor)
+        return self._lost(path, self.pins[path])
+
+    def _lost(self, path: str, pinned: Identity) -> int:
+        if self.following:
+            with Tree(os.dup(self.root)) as fresh:
+                if self._elsewhere is None:
+                    self._elsewhere = {
+                        found: other
+                        for other, kind in fresh.scan("", None).items()
+                        if kind is Kind.DIRECTORY and (found := _identify(fresh, other))
+                    }
+                other = self._elsewhere.get(pinned)
+                if other is not None and _identify(fresh, other) == pinned:
+                    return os.dup(fresh.directory(other))
+        raise ConflictError(ConflictReason.PARENT_CHANGED, [path])
+
+
+def _identify(tree: Tree, path: str) -> Identity | None:
+    try:
+        return identity(os.fstat(tree.directory(path)))
+    except (FileNotFoundError, NotADirectoryError, InvalidInputError):
+        return None
+
+
+def _kind_of_entry(entry: os.DirEntry[str]) -> Kind:
+    if entry.is_file(follow_symlinks=False):
+        return Kind.FILE
+    return Kind.DIRECTORY if entry.is_dir(follow_symlinks=False) else Kind.OTHER

@@ -1,0 +1,79 @@
+"""All-or-nothing changes to many files, from async Python."""
+
+from saga_overlay._api.functions import apply_overlay, open_store, overlay_digest, transaction
+from saga_overlay._api.store import Store
+from saga_overlay._api.streams import Reader, Writer
+from saga_overlay._api.transaction import Transaction
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InDoubtError,
+    IntegrityError,
+    InvalidInputError,
+    NotFoundError,
+    RecoveryRequiredError,
+    RollbackError,
+    SagaError,
+    StorageError,
+    TransactionClosedError,
+    UnsupportedError,
+)
+from saga_overlay._model.results import (
+    ABSENT,
+    Backup,
+    Capabilities,
+    Change,
+    Commit,
+    Event,
+    Failure,
+    FileInfo,
+    Kept,
+    Pending,
+    Phase,
+    Recovery,
+    RecoveryReport,
+)
+from saga_overlay._model.steps import Step, StepContext
+
+__all__ = [
+    "ABSENT",
+    "Backup",
+    "Capabilities",
+    "Change",
+    "Commit",
+    "ConflictError",
+    "ConflictReason",
+    "Event",
+    "Failure",
+    "FileInfo",
+    "InDoubtError",
+    "IntegrityError",
+    "InvalidInputError",
+    "Kept",
+    "NotFoundError",
+    "Pending",
+    "Phase",
+    "Reader",
+    "Recovery",
+    "RecoveryReport",
+    "RecoveryRequiredError",
+    "RollbackError",
+    "SagaError",
+    "Step",
+    "StepContext",
+    "StorageError",
+    "Store",
+    "Transaction",
+    "TransactionClosedError",
+    "UnsupportedError",
+    "Writer",
+    "apply_overlay",
+    "open_store",
+    "overlay_digest",
+    "transaction",
+]
+
+# Tracebacks and pickles should name the public module, which will not move.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type) and issubclass(_public, SagaError):
+        _public.__module__ = __name__

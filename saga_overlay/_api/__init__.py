@@ -1,0 +1,1 @@
+"""The objects that users hold: stores, transactions and their files."""

@@ -1,0 +1,161 @@
+"""The functions that start from a target or a source."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+from saga_overlay._api.store import OnEvent, Store, check_transaction_options
+from saga_overlay._api.targets import open_backend
+from saga_overlay._api.transaction import Transaction, lay_out
+from saga_overlay._engine.callbacks import Registry
+from saga_overlay._engine.driver import Site
+from saga_overlay._engine.interrupts import io, io_regardless
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._engine.recovery import Recoverer
+from saga_overlay._engine.turnstile import Turnstile
+from saga_overlay._model.errors import InvalidInputError, UnsupportedError
+from saga_overlay._model.paths import PathArg
+from saga_overlay._model.results import Capabilities, Commit
+from saga_overlay._model.steps import Step
+from saga_overlay._overlay.layout import Into
+from saga_overlay.backend import Backend, OpenOptions
+
+Target: TypeAlias = PathArg | Backend | Store
+
+
+class StoreOptions(TypedDict, total=False):
+    """The keyword arguments of :func:`open_store`."""
+
+    storage_options: Mapping[str, Any] | None
+    steps: Iterable[Step]
+    require: str | Iterable[str]
+    create: bool
+    read_only: bool
+    durable: bool
+    lease: float
+
+
+@contextlib.asynccontextmanager
+async def open_store(
+    target: Target,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    steps: Iterable[Step] = (),
+    require: str | Iterable[str] = (),
+    create: bool = True,
+    read_only: bool = False,
+    durable: bool = True,
+    lease: float = 15.0,
+) -> AsyncIterator[Store]:
+    """Open a root. ``require`` names capabilities that must hold.
+
+    ``durable=False`` skips the flushes: still safe from ``kill -9``, but not from a power cut. A
+    ``Backend`` or ``Store`` is used as it was opened, and is left open.
+    """
+    required = _check_capability_names(require)
+    if not (isinstance(lease, int | float) and lease > 0):
+        raise InvalidInputError(f"lease must be a positive number of seconds, not {lease!r}")
+    registry = target._site.recoverer.registry if isinstance(target, Store) else Registry()
+    for step in steps if isinstance(steps, Iterable) else [steps]:
+        registry.register(step)
+    if isinstance(target, Store):
+        target._check()
+        store = Store(target._site, read_only=read_only or target._read_only, owns_backend=False)
+    else:
+        options = OpenOptions(
+            create=create and not read_only,
+            read_only=read_only,
+            durable=durable,
+            lease=lease,
+            storage_options=storage_options or {},
+        )
+        backend = target if isinstance(target, Backend) else await _open(target, options)
+        site = Site(Recoverer(backend, registry), Turnstile())
+        store = Store(site, read_only=read_only, owns_backend=backend is not target)
+    try:
+        if lacking := [name for name in required if not getattr(store.capabilities, name)]:
+            raise UnsupportedError(
+                f"{store.location!r} lacks {', '.join(lacking)}; "
+                "use other storage, or see what this one can do with 'saga-overlay doctor'"
+            )
+        yield store
+    finally:
+        await store.aclose()
+
+
+@contextlib.asynccontextmanager
+async def transaction(
+    target: Target,
+    *,
+    label: str | None = None,
+    wait_timeout: float = 60.0,
+    on_event: OnEvent = None,
+    **options: Unpack[StoreOptions],
+) -> AsyncIterator[Transaction]:
+    """Open a store for one transaction. Takes the options of both."""
+    check_transaction_options(label, wait_timeout, on_event)
+    async with (
+        open_store(target, **options) as store,
+        store.transaction(label=label, wait_timeout=wait_timeout, on_event=on_event) as tx,
+    ):
+        yield tx
+
+
+async def apply_overlay(
+    source: PathArg,
+    target: Target,
+    *,
+    into: Into = "",
+    prune: bool = False,
+    exclude: str | Iterable[str] = (),
+    expect_digest: str | None = None,
+    label: str | None = None,
+    wait_timeout: float = 60.0,
+    on_event: OnEvent = None,
+    **options: Unpack[StoreOptions],
+) -> Commit:
+    """Apply a folder's files as one transaction. Files that are the same are not rewritten.
+
+    ``into`` is a prefix, several, or a function from a source path to its target paths. ``prune``
+    deletes what the source lacks, below ``into`` only.
+    """
+    check_transaction_options(label, wait_timeout, on_event)
+    layout = await lay_out(source, into, prune, exclude, expect_digest, Monitor("", on_event))
+    async with transaction(
+        target, label=label, wait_timeout=wait_timeout, on_event=on_event, **options
+    ) as tx:
+        # Claimed before it is compared, so that rival applies queue and do not conflict.
+        await tx._driver.reserve(layout.footprint(), briefly=False)
+        await tx._stage_overlay(layout)
+    assert tx.result is not None
+    return tx.result
+
+
+async def overlay_digest(
+    source: PathArg, *, exclude: str | Iterable[str] = (), on_event: OnEvent = None
+) -> str:
+    """One SHA-256 over the paths and contents of a folder's files."""
+    return (await lay_out(source, "", False, exclude, None, Monitor("", on_event))).overlay.digest
+
+
+async def _open(target: object, options: OpenOptions) -> Backend:
+    opened: list[Backend] = []
+    try:
+        await io(lambda: opened.append(open_backend(target, options)))
+    except BaseException:
+        for backend in opened:
+            await io_regardless(backend.close)
+        raise
+    return opened[0]
+
+
+def _check_capability_names(require: str | Iterable[str]) -> list[str]:
+    names = [require] if isinstance(require, str) else list(require)
+    known = [field.name for field in dataclasses.fields(Capabilities)]
+    for name in names:
+        if name not in known:
+            raise InvalidInputError(f"{name!r} is not a capability; choose from {', '.join(known)}")
+    return names

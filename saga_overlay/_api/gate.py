@@ -1,0 +1,166 @@
+"""Orders the tasks that share a transaction: file calls, savepoints and publishing."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from saga_overlay._engine.workspace import Staged, Workspace
+from saga_overlay._model.errors import InvalidInputError, TransactionClosedError
+
+_T = TypeVar("_T")
+
+
+@dataclass(eq=False)
+class _Savepoint:
+    gate: Gate
+    before: Staged
+    discarded: bool = False
+
+
+#: The savepoints that the running task is inside. A new task inherits them.
+savepoints: ContextVar[tuple[_Savepoint, ...]] = ContextVar("savepoints", default=())
+
+
+class Calls:
+    """Notices a coroutine that was made and never awaited, whose change would be left out."""
+
+    def __init__(self) -> None:
+        self._made: list[Coroutine[Any, Any, Any]] = []
+        self._tidy_at = 64
+
+    def track(self, call: Coroutine[Any, Any, _T]) -> Coroutine[Any, Any, _T]:
+        if len(self._made) >= self._tidy_at:
+            self._tidy()
+        self._made.append(call)
+        return call
+
+    def check(self) -> None:
+        self._tidy()
+        if self._made:
+            name = getattr(self._made[0], "__name__", "a call").lstrip("_")
+            for call in self._made:
+                call.close()
+            raise InvalidInputError(f"{name}() was called but never awaited; put await before it")
+
+    def _tidy(self) -> None:
+        self._made = [c for c in self._made if inspect.getcoroutinestate(c) == inspect.CORO_CREATED]
+        self._tidy_at = 64 + 2 * len(self._made)
+
+
+class Gate:
+    """``async with gate:`` goes around each file call."""
+
+    def __init__(self, id: str, workspace: Workspace) -> None:
+        self._id = id
+        self._workspace = workspace
+        self._stack: list[_Savepoint] = []
+        self._in_flight = 0
+        self._entered = 0
+        self._frozen = False
+        self._changed: anyio.Event | None = None
+        self._closed = False
+        self._cause: BaseException | None = None
+        self._writers: list[str] = []
+        self.calls = Calls()
+
+    def check(self) -> None:
+        """Raise if the caller may no longer stage anything."""
+        if self._closed:
+            why = (
+                "has ended" if self._cause is None else f"failed with {type(self._cause).__name__}"
+            )
+            raise TransactionClosedError(
+                f"transaction {self._id} {why}; start a new one"
+            ) from self._cause
+        if any(point.discarded and point.gate is self for point in savepoints.get()):
+            raise TransactionClosedError("this task's savepoint was discarded; start a new one")
+
+    def close(self, cause: BaseException | None) -> None:
+        self._closed = True
+        self._cause = self._cause or cause
+        self._wake()
+
+    async def __aenter__(self) -> None:
+        self._entered += 1
+        # Staging in memory never waits, so a long loop of it would starve the other tasks.
+        if self._entered % 256 == 0:
+            await anyio.lowlevel.checkpoint()
+        else:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        await self._until(self._admits)
+        self._in_flight += 1
+
+    async def __aexit__(self, *_: object) -> None:
+        self._in_flight -= 1
+        self._wake()
+
+    @contextlib.asynccontextmanager
+    async def writing(self, path: str) -> AsyncIterator[None]:
+        await self._until(self._admits)
+        self._writers.append(path)
+        try:
+            yield
+        finally:
+            self._writers.remove(path)
+
+    def refuse_in_savepoint(self, what: str) -> None:
+        if any(point in self._stack for point in savepoints.get()):
+            raise InvalidInputError(f"cannot {what} inside a savepoint; leave the savepoint first")
+
+    async def freeze(self, what: str) -> None:
+        """Wait for the calls in flight and for savepoints, and then hold new ones back."""
+        await self._until(lambda: not (self._in_flight or self._stack))
+        if self._writers:
+            raise InvalidInputError(
+                f"cannot {what} while {self._writers[0]!r} is open for writing; close it first"
+            )
+        self._frozen = True
+
+    def thaw(self) -> None:
+        self._frozen = False
+        self._wake()
+
+    @contextlib.asynccontextmanager
+    async def savepoint(self) -> AsyncIterator[None]:
+        await self._until(lambda: self._admits() and not self._in_flight)
+        point, outer = _Savepoint(self, self._workspace.staged.copy()), savepoints.get()
+        self._stack.append(point)
+        savepoints.set((*outer, point))
+        try:
+            yield
+            if point.discarded:
+                self.check()
+        except BaseException:
+            if not point.discarded:
+                for inner in self._stack[self._stack.index(point) :]:
+                    inner.discarded = True
+                self._workspace.staged = point.before
+            raise
+        finally:
+            savepoints.set(outer)
+            self._stack = [p for p in self._stack if p is not point and not p.discarded]
+            self._wake()
+
+    def _admits(self) -> bool:
+        return not self._frozen and (not self._stack or self._stack[-1] in savepoints.get())
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        self.check()
+        while not ready():
+            if self._changed is None:
+                self._changed = anyio.Event()
+            await self._changed.wait()
+            self.check()
+
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None

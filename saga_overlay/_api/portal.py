@@ -1,0 +1,119 @@
+"""Runs the async API from blocking code, under the same cancellation contract."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ParamSpec, TypeVar
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from saga_overlay._api.gate import savepoints
+from saga_overlay._api.streams import Bytes
+from saga_overlay._engine.interrupts import Shield
+from saga_overlay._model.errors import RecoveryRequiredError, TransactionClosedError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+@contextlib.contextmanager
+def open_portal() -> Iterator[Portal]:
+    with start_blocking_portal() as portal:
+        yield Portal(portal)
+
+
+class Portal:
+    def __init__(self, portal: BlockingPortal) -> None:
+        self._portal = portal
+
+    def call(self, work: Callable[_P, Awaitable[_T]], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Ctrl-C cancels the work, and is raised when the work has ended."""
+        outcome: Future[_T] = Future()
+        ended = threading.Event()
+        scopes: list[anyio.CancelScope] = []
+        interrupt: BaseException | None = None
+        # Each call is a task of its own, so the caller's savepoints travel there and back.
+        inside = savepoints.get()
+
+        async def run() -> None:
+            nonlocal inside
+            savepoints.set(inside)
+            try:
+                with anyio.CancelScope() as scope:
+                    scopes.append(scope)
+                    if interrupt is not None:
+                        scope.cancel()
+                    outcome.set_result(await work(*args, **kwargs))
+            except BaseException as error:
+                outcome.set_exception(error)
+            finally:
+                inside = savepoints.get()
+                ended.set()
+
+        def cancel() -> None:
+            for scope in scopes:
+                scope.cancel()
+
+        try:
+            self._portal.start_task_soon(run)
+        except RuntimeError as error:
+            raise TransactionClosedError(
+                "the store is closed, or this is its own thread; call it from another"
+            ) from error
+        while not ended.is_set():
+            try:
+                if interrupt is not None:
+                    self._portal.call(cancel)
+                ended.wait()
+            except (KeyboardInterrupt, SystemExit) as error:
+                interrupt = error
+        savepoints.set(inside)
+        failure = outcome.exception() if outcome.done() else None
+        if interrupt is not None and not isinstance(failure, RecoveryRequiredError):
+            raise interrupt
+        if failure is not None:
+            raise failure
+        return outcome.result()
+
+    @contextlib.contextmanager
+    def enter(self, block: AbstractAsyncContextManager[_T]) -> Iterator[_T]:
+        """For blocks that hold no cancel scope, since they start and end in different tasks."""
+        entered: list[_T] = []
+
+        async def start() -> None:
+            entered.append(await block.__aenter__())
+
+        try:
+            self.call(start)
+            yield entered[0]
+        except BaseException as error:
+            if entered:
+                self.call(block.__aexit__, type(error), error, error.__traceback__)
+            raise
+        self.call(block.__aexit__, None, None, None)
+
+
+def iterate(data: Any) -> Any:
+    """Make a plain iterable async, without blocking the event loop. Other data passes through."""
+
+    async def pieces(iterator: Iterator[bytes]) -> AsyncIterator[bytes]:
+        end = object()
+        while True:
+            shield = Shield()
+            try:
+                piece: Any = await shield.thread(lambda: next(iterator, end))
+            finally:
+                shield.reraise()
+            if piece is end:
+                return
+            yield piece
+
+    if isinstance(data, Bytes | os.PathLike | Mapping) or not isinstance(data, Iterable):
+        return data
+    return pieces(iter(data))

@@ -1,0 +1,203 @@
+"""A store: a root in some storage, and the transactions on it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeAlias, TypeVar, final, get_args
+
+import anyio
+
+from saga_overlay._api.files import file_info, file_names
+from saga_overlay._api.retries import Retries
+from saga_overlay._api.transaction import Transaction
+from saga_overlay._engine.content import require_file
+from saga_overlay._engine.driver import Driver, Site
+from saga_overlay._engine.interrupts import io, io_regardless
+from saga_overlay._model import limits
+from saga_overlay._model.errors import InvalidInputError, TransactionClosedError, UnsupportedError
+from saga_overlay._model.paths import PathArg, check_path, check_prefix
+from saga_overlay._model.results import (
+    Capabilities,
+    Event,
+    FileInfo,
+    Pending,
+    RecoveryReport,
+    Resolve,
+)
+from saga_overlay._model.steps import Step
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay.backend import Kind
+
+OnEvent: TypeAlias = Callable[[Event], object] | None
+
+_T = TypeVar("_T")
+_Paths: TypeAlias = list[str]
+_Pendings: TypeAlias = list[Pending]
+
+
+@final
+class Store:
+    """Safe to share between the tasks of one event loop. Get one from ``open_store()``."""
+
+    def __init__(self, site: Site, *, read_only: bool, owns_backend: bool) -> None:
+        self._site = site
+        self._backend = site.recoverer.backend
+        self._read_only = read_only
+        self._owns_backend = owns_backend
+        self._open: set[Transaction] = set()
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"<Store {self.location!r}>"
+
+    @property
+    def location(self) -> str:
+        """The path or URL of the root."""
+        return self._backend.location
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What a probe found that the storage can do."""
+        return self._backend.capabilities
+
+    def register(self, step: Step, *, deps: Any = None) -> None:
+        """Make a step known. Its callbacks get ``deps``, which is never journaled."""
+        self._site.recoverer.registry.register(step, deps)
+
+    def transaction(
+        self, *, label: str | None = None, wait_timeout: float = 60.0, on_event: OnEvent = None
+    ) -> AbstractAsyncContextManager[Transaction]:
+        """A block that commits if it ends normally, and rolls back if it does not."""
+        return self._transaction(None, label=label, wait_timeout=wait_timeout, on_event=on_event)
+
+    async def run(
+        self,
+        fn: Callable[[Transaction], Awaitable[_T]],
+        /,
+        *,
+        retries: int = 10,
+        label: str | None = None,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> _T:
+        """Return ``await fn(tx)``, running it again after a retryable conflict."""
+        attempts = Retries(retries)
+        while True:
+            try:
+                async with self._transaction(
+                    attempts, label=label, wait_timeout=wait_timeout, on_event=on_event
+                ) as tx:
+                    return await fn(tx)
+            except Exception as error:
+                pause = attempts.pause_after(error)
+            await anyio.sleep(pause)
+
+    async def read(self, path: PathArg) -> bytes:
+        """A file's content, outside any transaction."""
+        name = check_path(path)
+
+        def read() -> bytes:
+            file = self._backend.open(name)
+            if isinstance(file, Kind):
+                require_file(name, file)
+                raise AssertionError(f"the backend would not open the file {name!r}")
+            with file:
+                return file.read()
+
+        self._check()
+        return await io(read)
+
+    async def stat(self, path: PathArg) -> FileInfo:
+        """A file's size and SHA-256, outside any transaction."""
+        name = check_path(path)
+        self._check()
+        return file_info(name, (await io(lambda: self._backend.inspect([name], digest=True)))[name])
+
+    async def list(self, prefix: PathArg = "") -> _Paths:
+        """The regular files below a directory, sorted, and relative to the root."""
+        name = check_prefix(prefix)
+        self._check()
+        return await io(lambda: file_names(self._backend.scan(name)))
+
+    async def pending(self) -> _Pendings:
+        """The transactions that have not finished, oldest first. Changes nothing."""
+        self._check()
+        return await io(self._site.recoverer.pending)
+
+    async def recover(
+        self, id: str | None = None, *, resolve: Resolve | None = None, on_event: OnEvent = None
+    ) -> RecoveryReport:
+        """Settle the transactions whose owner is gone, or the one named.
+
+        ``resolve`` says whose version stays where someone else changed a file; the other is kept.
+        """
+        self._check("recover")
+        _check_on_event(on_event)
+        if resolve not in (None, *get_args(Resolve)):
+            raise InvalidInputError(f"resolve must be 'keep-current' or 'restore', not {resolve!r}")
+        return await self._site.recoverer.recover(id, resolve, on_event)
+
+    async def aclose(self) -> None:
+        """Roll back the transactions that are still open, and let go of the storage."""
+        self._closed = True
+        async with contextlib.AsyncExitStack() as stack:
+            if self._owns_backend:
+                stack.push_async_callback(io_regardless, self._backend.close)
+            for tx in self._open:
+                stack.push_async_callback(
+                    tx._abandon, TransactionClosedError("its store was closed")
+                )
+
+    @contextlib.asynccontextmanager
+    async def _transaction(
+        self,
+        attempts: Retries | None,
+        *,
+        label: str | None = None,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> AsyncIterator[Transaction]:
+        self._check("start a transaction")
+        check_transaction_options(label, wait_timeout, on_event)
+        driver = Driver(self._site, wait_timeout, on_event)
+        tx = Transaction(driver, label)
+        self._open.add(tx)
+        try:
+            if attempts is not None and attempts.reservation:
+                await driver.reserve(attempts.reservation, briefly=True)
+            yield tx
+            await tx._finish()
+        except BaseException as error:
+            await tx._abandon(error)
+            if attempts is not None:
+                published = Footprint(writes=driver.saga.history.by_path)
+                attempts.footprint = driver.workspace.footprint() | published
+                attempts.committed = tx.result is not None
+            raise
+        finally:
+            if tx._ended:
+                self._open.discard(tx)
+
+    def _check(self, writing: str | None = None) -> None:
+        if self._closed:
+            raise TransactionClosedError(f"the store {self.location!r} is closed; open it again")
+        if writing and self._read_only:
+            raise UnsupportedError(
+                f"cannot {writing}: {self.location!r} was opened read-only; open it for writing"
+            )
+
+
+def check_transaction_options(label: object, wait_timeout: object, on_event: object) -> None:
+    if label is not None and not (isinstance(label, str) and len(label) <= limits.LABEL_CHARS):
+        raise InvalidInputError(f"label must be text of at most {limits.LABEL_CHARS} characters")
+    if not (isinstance(wait_timeout, int | float) and wait_timeout >= 0):
+        raise InvalidInputError(f"wait_timeout must be seconds, 0 or more, not {wait_timeout!r}")
+    _check_on_event(on_event)
+
+
+def _check_on_event(on_event: object) -> None:
+    if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+        raise InvalidInputError("on_event must be a plain function of one argument, not async")

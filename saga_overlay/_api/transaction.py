@@ -1,0 +1,282 @@
+"""A transaction: its file calls, its steps, and the one way in which it ends."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any, Literal, final
+
+import anyio
+
+from saga_overlay._api.files import Files, must_be_awaited
+from saga_overlay._engine.callbacks import to_json
+from saga_overlay._engine.driver import Driver
+from saga_overlay._engine.interrupts import Shield, io
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._model.digests import check_digest
+from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError
+from saga_overlay._model.paths import PathArg
+from saga_overlay._model.results import Change, Commit, Phase
+from saga_overlay._model.steps import Step
+from saga_overlay._overlay import staging
+from saga_overlay._overlay.excludes import Excludes
+from saga_overlay._overlay.layout import Into, Layout
+from saga_overlay._overlay.source import read_overlay
+from saga_overlay.backend import Action, Operation
+
+#: The turns that the running task is inside, as it is in a step's callback.
+_turns: ContextVar[tuple[_Turn, ...]] = ContextVar("turns", default=())
+
+_KINDS: dict[Action, Literal["add", "modify", "append", "delete"]] = {
+    Action.CREATE: "add",
+    Action.REPLACE: "modify",
+    Action.APPEND: "append",
+    Action.DELETE: "delete",
+}
+
+
+class _Turn:
+    """Publishing, a step, or the end. A transaction does one of these at a time."""
+
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.over = anyio.Event()
+
+
+@final
+class Transaction(Files):
+    """All-or-nothing changes to a store. Get one from ``transaction()``."""
+
+    def __init__(self, driver: Driver, label: str | None) -> None:
+        super().__init__(driver)
+        self._label = label
+        self._turn: _Turn | None = None
+        self._ended = False
+        self._doomed = False
+        self._stuck: RecoveryRequiredError | None = None
+        self._result: Commit | None = None
+        self._overlay: tuple[str | None, tuple[str, ...], int] = None, (), 0
+
+    @property
+    def id(self) -> str:
+        """Names the transaction in logs, errors and ``pending()``."""
+        return self._driver.id
+
+    @property
+    def result(self) -> Commit | None:
+        """The commit, once there is one. It is set even if a late cancellation is then raised."""
+        return self._result
+
+    def savepoint(self) -> AbstractAsyncContextManager[None]:
+        """A block whose staged changes are discarded if it raises."""
+        return self._gate.savepoint()
+
+    @must_be_awaited
+    async def publish(self) -> None:
+        """Make the staged changes visible. They are still undone if anything later fails."""
+        await self._take_turn("publish", self._driver.publish)
+
+    @must_be_awaited
+    async def rollback(self) -> None:
+        """Undo everything and end the transaction, with no exception."""
+        self._refuse_in_step("roll back")
+        if self._result is not None:
+            self._gate.check()
+        await self._abandon(None)
+        self._doomed = False
+
+    @must_be_awaited
+    async def step(self, step: Step, args: Any = None, /) -> Any:
+        """Publish the staged changes, run a custom step, and return its result."""
+        text = self._check_step(step, args)
+
+        async def work() -> Any:
+            await self._driver.start(step, text, final=False)
+            self._gate.thaw()
+            return await self._driver.act(step, final=False)
+
+        return await self._take_turn("run a step", work)
+
+    @must_be_awaited
+    async def commit_with(self, step: Step, args: Any = None, /) -> Any:
+        """End on an action that cannot be undone. The files stay if and only if it landed.
+
+        Returns the action's result, or ``None`` if it raised and had landed all the same.
+        """
+        text = self._check_step(step, args)
+        if step.landed is None:
+            raise InvalidInputError(f"step {step.name!r} needs landed= to be used in commit_with")
+
+        async def work() -> Any:
+            self._seal()
+            await self._driver.start(step, text, final=True)
+            result = await self._driver.act(step, final=True)
+            await self._end(None, Shield())
+            return result
+
+        return await self._take_turn("commit", work)
+
+    @must_be_awaited
+    async def apply_overlay(
+        self,
+        source: PathArg,
+        *,
+        into: Into = "",
+        prune: bool = False,
+        exclude: str | Iterable[str] = (),
+        expect_digest: str | None = None,
+    ) -> str:
+        """Stage the files of a folder that differ from the store's. Returns the folder's digest."""
+        async with self._gate:
+            monitor = self._driver.monitor.fork()
+            layout = await lay_out(source, into, prune, exclude, expect_digest, monitor)
+            await self._stage_overlay(layout)
+            return layout.overlay.digest
+
+    async def _stage_overlay(self, layout: Layout) -> None:
+        unchanged = await staging.stage(layout, self._driver, self._gate.check)
+        self._overlay = layout.overlay.digest, tuple(layout.overlay.tree.skipped), unchanged
+
+    async def _finish(self) -> None:
+        """The block ended without an exception."""
+
+        async def commit() -> None:
+            self._seal()
+            await self._driver.commit()
+            self._driver.release()
+            self._report(committed=True)
+
+        while self._turn is not None:
+            await self._turn.over.wait()
+        if not self._ended:
+            await self._take_turn("commit", commit)
+        elif self._stuck is not None:
+            raise self._stuck
+        elif self._doomed:
+            self._gate.check()
+
+    async def _abandon(self, cause: BaseException | None) -> None:
+        """Roll back, after stopping whatever another task is doing with the transaction."""
+        shield = Shield(cause)
+        self._gate.close(None if self._ended else cause)
+        while self._turn is not None:
+            self._turn.scope.cancel()
+            await shield.wait(self._turn.over)
+        if not self._ended:
+            with self._holding_turn():
+                await self._end(cause, shield)
+        elif self._stuck is not None and not _contains(cause, self._stuck):
+            raise self._stuck
+        shield.reraise()
+
+    async def _take_turn(self, what: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        self._gate.check()
+        self._gate.refuse_in_savepoint(what)
+        self._refuse_in_step(what)
+        while self._turn is not None:
+            await self._turn.over.wait()
+        with self._holding_turn() as turn, turn.scope:
+            await self._gate.freeze(what)
+            try:
+                return await work()
+            except BaseException as error:
+                if not self._ended:
+                    await self._end(error, Shield(error))
+                    if self._result is not None:
+                        return None
+                raise
+        self._gate.check()
+        raise AssertionError("only the end of the transaction cancels a turn")
+
+    @contextlib.contextmanager
+    def _holding_turn(self) -> Iterator[_Turn]:
+        turn = self._turn = _Turn()
+        outer = _turns.get()
+        _turns.set((*outer, turn))
+        try:
+            yield turn
+        finally:
+            _turns.set(outer)
+            self._gate.thaw()
+            self._turn = None
+            turn.over.set()
+
+    async def _end(self, cause: BaseException | None, shield: Shield) -> None:
+        self._gate.close(cause)
+        try:
+            committed = await self._driver.settle(cause, shield)
+        except RecoveryRequiredError as error:
+            self._ended, self._stuck = True, error
+            raise
+        self._doomed = cause is not None and not committed
+        self._report(committed=committed)
+        shield.reraise()
+
+    def _seal(self) -> None:
+        self._gate.calls.check()
+        self._gate.close(None)
+
+    def _report(self, *, committed: bool) -> None:
+        self._ended = True
+        if committed:
+            operations = self._driver.saga.history.operations
+            digest, skipped, unchanged = self._overlay
+            self._result = Commit(
+                id=self.id,
+                label=self._label,
+                time=datetime.now(UTC),
+                changes=tuple(_change(op) for op in operations if op.action in _KINDS),
+                digest=digest,
+                skipped=skipped,
+                unchanged=unchanged,
+            )
+        self._driver.monitor.emit(
+            Phase.COMMITTED if committed else Phase.ROLLED_BACK, commit=self._result
+        )
+
+    def _check_step(self, step: Step, args: Any) -> str:
+        self._gate.check()
+        self._driver.registry.require(step)
+        return to_json(args, f"the arguments of step {step.name!r}")
+
+    def _refuse_in_step(self, what: str) -> None:
+        if self._turn in _turns.get():
+            raise InvalidInputError(f"cannot {what} from inside a step; return from the step first")
+
+
+async def lay_out(
+    source: PathArg,
+    into: Into,
+    prune: bool,
+    exclude: str | Iterable[str],
+    expect_digest: str | None,
+    monitor: Monitor,
+) -> Layout:
+    """Read a source, and check all that can be checked without the store."""
+    expected = None if expect_digest is None else check_digest(expect_digest, "expect_digest")
+    excludes = Excludes(exclude)
+    overlay = await io(
+        lambda: read_overlay(source, excludes, monitor, expected), on_interrupt=monitor.stop
+    )
+    return Layout.of(overlay, into, prune)
+
+
+def _change(operation: Operation) -> Change:
+    before, after = operation.before, operation.after
+    appended = operation.action is Action.APPEND
+    return Change(
+        path=operation.path,
+        kind=_KINDS[operation.action],
+        size=None if after.sha256 is None else after.size + appended * before.size,
+        sha256=None if appended else after.sha256,
+        base_sha256=before.sha256,
+    )
+
+
+def _contains(raised: BaseException | None, error: BaseException) -> bool:
+    if isinstance(raised, BaseExceptionGroup):
+        return any(_contains(inner, error) for inner in raised.exceptions)
+    return raised is error

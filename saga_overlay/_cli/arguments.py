@@ -1,0 +1,61 @@
+"""Turns what was typed into what the library takes."""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import saga_overlay as so
+from saga_overlay._engine import artifacts
+from saga_overlay._model import limits
+from saga_overlay._model.paths import STATE_DIRECTORY
+
+
+def storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:
+    """A value is text, unless it is ``true``, ``false``, ``null`` or a JSON object or list."""
+    options: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise so.InvalidInputError("--storage-option takes KEY=VALUE")
+        options[key] = value
+        if value in ("true", "false", "null") or value.startswith(("{", "[")):
+            with contextlib.suppress(ValueError):
+                options[key] = json.loads(value)
+    return options
+
+
+def steps(names: Iterable[str] | None) -> list[so.Step]:
+    """Import each ``MODULE:NAME``, which is a step or a collection of steps."""
+    found: list[so.Step] = []
+    for name in names or ():
+        module, _, attribute = name.partition(":")
+        if not (module and attribute):
+            raise so.InvalidInputError(f"--steps takes MODULE:NAME, not {name!r}")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            value = getattr(importlib.import_module(module), attribute)
+        except Exception as error:
+            raise so.InvalidInputError(f"cannot load --steps {name!r}: {error!r}") from error
+        found += value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return found
+
+
+def artifact(target: str) -> tuple[str, str] | None:
+    """The store and transaction of an artifact, or ``None`` if the target is not one."""
+    path = Path(os.path.realpath(os.path.expanduser(target)))
+    if not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            recovery = artifacts.parse(file.read(limits.JOURNAL_BYTES), str(path))
+    except OSError as error:
+        raise so.StorageError(f"cannot read {target!r}: {error.strerror}; check it") from error
+    # One that lies in a store is about that store, wherever it has been moved or copied.
+    in_store = path.parent.parent.name == STATE_DIRECTORY
+    return str(path.parents[2]) if in_store else recovery.store, recovery.transaction_id

@@ -1,0 +1,212 @@
+"""The commands and their options."""
+
+import contextlib
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import saga_overlay as so
+from saga_overlay._cli import arguments, reports
+from saga_overlay._cli.output import Report
+from saga_overlay._cli.runner import Run, execute
+from saga_overlay._model.results import Resolve
+
+app = typer.Typer(
+    name="saga-overlay",
+    help="All-or-nothing changes to many files.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A folder.")]
+Target = Annotated[str, typer.Argument(metavar="TARGET", help="The root of the store.")]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB",
+        help="Leave out what matches, as in .gitignore. '!GLOB' brings back what is skipped.",
+    ),
+]
+StorageOption = Annotated[
+    list[str] | None,
+    typer.Option("--storage-option", metavar="KEY=VALUE", help="Passed to the storage."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, on errors too.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("saga-overlay"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def apply(
+    source: Source,
+    target: Target,
+    into: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Where in TARGET the files go. Repeat it for mirrors."),
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete what SOURCE lacks, below --into only.")
+    ] = False,
+    exclude: Exclude = None,
+    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
+    expect_digest: Annotated[
+        str | None, typer.Option(metavar="D", help="Refuse a SOURCE with another digest.")
+    ] = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Put the files of SOURCE into TARGET: all of them, or none."""
+
+    async def command(run: Run) -> Report:
+        def on_event(event: so.Event) -> None:
+            run.on_event(event)
+            if event.commit is not None:
+                run.report = reports.applied(event.commit, target)
+
+        commit = await so.apply_overlay(
+            source,
+            target,
+            into=into or "",
+            prune=prune,
+            exclude=exclude or (),
+            expect_digest=expect_digest,
+            label=label,
+            on_event=on_event,
+            storage_options=arguments.storage_options(storage_option),
+        )
+        return reports.applied(commit, target)
+
+    return execute(command, as_json)
+
+
+@app.command()
+def digest(
+    source: Source,
+    exclude: Exclude = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Print the digest of SOURCE, for apply --expect-digest."""
+
+    async def command(run: Run) -> Report:
+        if arguments.storage_options(storage_option):
+            raise so.InvalidInputError("a folder takes no storage options; remove them")
+        value = await so.overlay_digest(source, exclude=exclude or (), on_event=run.on_event)
+        return Report([value], {"digest": value})
+
+    return execute(command, as_json)
+
+
+@app.command()
+def status(target: Target, storage_option: StorageOption = None, as_json: Json = False) -> int:
+    """List the unfinished transactions. Exits 4 while one needs recovery."""
+
+    async def command(run: Run) -> Report:
+        options = arguments.storage_options(storage_option)
+        async with so.open_store(target, storage_options=options, read_only=True) as store:
+            return reports.status(await store.pending(), store.location)
+
+    return execute(command, as_json)
+
+
+@app.command()
+def recover(
+    targets: Annotated[
+        list[str],
+        typer.Argument(metavar="TARGET...|ARTIFACT", help="Stores, or a recovery artifact."),
+    ],
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="Only this transaction.")
+    ] = None,
+    keep_current: Annotated[
+        bool,
+        typer.Option("--keep-current", help="Where someone else changed a file, leave theirs."),
+    ] = False,
+    restore: Annotated[
+        bool,
+        typer.Option("--restore", help="Where someone else changed a file, put the old one back."),
+    ] = False,
+    steps: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="A Step, or a list of them, to import."),
+    ] = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Finish or roll back interrupted transactions. Exits 4 while one still needs recovery."""
+
+    async def command(run: Run) -> Report:
+        if keep_current and restore:
+            raise so.InvalidInputError("choose one of --keep-current and --restore")
+        resolve: Resolve | None = "keep-current" if keep_current else "restore" if restore else None
+        options, known = arguments.storage_options(storage_option), arguments.steps(steps)
+        results = []
+        async with contextlib.AsyncExitStack() as stack:
+            stores = []
+            for target in targets:
+                location, wanted = arguments.artifact(target) or (target, id)
+                if id not in (None, wanted):
+                    raise so.InvalidInputError(f"{target!r} is about {wanted}; leave --id out")
+                opening = so.open_store(
+                    location, storage_options=options, steps=known, create=False
+                )
+                stores.append((await stack.enter_async_context(opening), wanted))
+            for store, wanted in stores:
+                try:
+                    results.append(
+                        await store.recover(wanted, resolve=resolve, on_event=run.on_event)
+                    )
+                except so.NotFoundError:
+                    # The id need only be in one of the stores.
+                    if not results and store is stores[-1][0]:
+                        raise
+        return reports.recovered(results)
+
+    return execute(command, as_json)
+
+
+@app.command()
+def doctor(target: Target, storage_option: StorageOption = None, as_json: Json = False) -> int:
+    """Probe TARGET, and say what its storage can do."""
+
+    async def command(run: Run) -> Report:
+        options = arguments.storage_options(storage_option)
+        async with so.open_store(target, storage_options=options, create=False) as store:
+            return reports.diagnosis(store.capabilities, await store.pending(), store.location)
+
+    return execute(command, as_json)
+
+
+def main() -> NoReturn:
+    words = sys.argv[1:]
+    try:
+        code = app(words or ["--help"], prog_name="saga-overlay", standalone_mode=False)
+        sys.stdout.flush()
+    except typer.TyperException as error:
+        message = f"{error.format_message()} See 'saga-overlay --help'."
+        Report.failure("UsageError", message, code := 2).show("--json" in words)
+    except (KeyboardInterrupt, typer.Abort):
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    sys.exit(code)

@@ -1,0 +1,116 @@
+"""What the command prints: text for people or one JSON object, and progress on a terminal."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
+
+import saga_overlay as so
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+JSON_FORMAT: Final = 1
+_QUIET_SECONDS: Final = 0.3
+
+_EXIT_CODES: Final = {
+    so.InvalidInputError: 2,
+    so.NotFoundError: 2,
+    so.UnsupportedError: 2,
+    so.TransactionClosedError: 2,
+    so.ConflictError: 3,
+    so.RecoveryRequiredError: 4,
+    so.IntegrityError: 5,
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of a command, in both forms."""
+
+    lines: list[str]
+    fields: dict[str, Any] = field(default_factory=dict)
+    exit_code: int = 0
+
+    @classmethod
+    def failure(cls, type: str, message: str, exit_code: int, **details: Any) -> Report:
+        error = {"type": type, "message": message, **details}
+        return cls(f"error: {message}".split("\n"), {"error": error}, exit_code)
+
+    @classmethod
+    def of_error(cls, error: so.SagaError) -> Report:
+        code = next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)
+        names = ("reason", "paths", "retryable", "recovery")
+        details = {name: getattr(error, name) for name in names if hasattr(error, name)}
+        return cls.failure(type(error).__name__, str(error), code, **details)
+
+    def show(self, as_json: bool) -> None:
+        if as_json:
+            head = {"format": JSON_FORMAT, "ok": self.exit_code == 0, "exit_code": self.exit_code}
+            print(json.dumps(msgspec.to_builtins(head | self.fields), indent=2))
+            return
+        stream = sys.stderr if "error" in self.fields else sys.stdout
+        for line in self.lines:
+            print(printable(line, stream.encoding), file=stream)
+
+
+def printable(line: str, encoding: str) -> str:
+    """A file's name must not be able to drive the terminal, nor to break the output's encoding."""
+    safe = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    return safe.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+class ProgressBar:
+    """Appears on a terminal, once the work has turned out to be long."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._due = time.monotonic() + _QUIET_SECONDS if enabled else None
+        self._bar: Progress | None = None
+        self._latest: so.Event | None = None
+
+    def update(self, event: so.Event) -> None:
+        self._latest = event
+        self.refresh()
+
+    def refresh(self) -> None:
+        event = self._latest
+        if event is None or self._due is None or time.monotonic() < self._due:
+            return
+        if self._bar is None:
+            self._bar = _start_bar()
+        what = f"{event.phase.replace('-', ' ')} {event.subject or ''}".strip()
+        task = self._bar.tasks[0] if self._bar.tasks else None
+        if task is None or task.description != what:
+            if task is not None:
+                self._bar.remove_task(task.id)
+            self._bar.add_task(what, total=event.total or None)
+        self._bar.update(self._bar.tasks[0].id, completed=event.done)
+
+    def close(self) -> None:
+        self._due = None
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _start_bar() -> Progress:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    bar.start()
+    return bar

@@ -1,0 +1,118 @@
+"""Puts results into words."""
+
+import dataclasses
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final
+
+import saga_overlay as so
+from saga_overlay._cli.output import Report, count
+from saga_overlay._model.errors import name_paths
+
+_STATES: Final = {
+    "active": "running",
+    "interrupted": "interrupted; recovery will roll it back",
+    "committed": "committed; recovery will clean up after it",
+    "rollback-incomplete": "not fully rolled back",
+    "in-doubt": "in doubt",
+    "damaged": "its journal cannot be used",
+}
+
+# What it means to have each capability, and to lack it.
+_CAPABILITIES: Final = {
+    "atomic_exchange": (
+        "A file and its replacement trade places in one step.",
+        "Files are replaced in two steps. Another program that replaces one in that instant loses.",
+    ),
+    "atomic_write": (
+        "A reader sees the old file or the new one, never a part of either.",
+        "A reader may see a file half written.",
+    ),
+    "conditional_write": (
+        "A change by someone else is noticed and is not overwritten.",
+        "A change that someone else makes at the same moment may be overwritten.",
+    ),
+    "conditional_delete": (
+        "A file that someone else has changed is not deleted.",
+        "A file that someone else changes at the same moment may be deleted.",
+    ),
+    "native_append": (
+        "An append costs the same however large the file is.",
+        "An append rewrites the whole file.",
+    ),
+    "durable": (
+        "Commits are flushed, and survive a power cut if the device honours flushes.",
+        "Commits are not flushed, so a power cut can lose them.",
+    ),
+}
+
+
+def applied(commit: so.Commit, store: str) -> Report:
+    kinds = Counter(change.kind for change in commit.changes)
+    counts = {
+        "added": kinds["add"],
+        "modified": kinds["modify"],
+        "deleted": kinds["delete"],
+        "unchanged": commit.unchanged,
+        "skipped": len(commit.skipped),
+    }
+    summary = ", ".join(f"{number:,} {what}" for what, number in counts.items())
+    lines = [f"{store}: {summary}"]
+    if commit.skipped:
+        lines.append(f"skipped: {name_paths(commit.skipped)}")
+    lines.append(f"digest: {commit.digest}")
+    return Report(lines, {"store": store, "counts": counts, "commit": commit})
+
+
+def status(pending: Sequence[so.Pending], store: str) -> Report:
+    stuck = [item for item in pending if item.state != "active"]
+    lines = [line for item in pending for line in _pending(item)]
+    if stuck:
+        lines.append(f"{store}: {count(len(stuck), 'transaction')} to recover")
+        if any(item.recovery is None for item in stuck):
+            lines.append(f"run: {shlex.join(['saga-overlay', 'recover', store])}")
+    else:
+        lines.append(f"{store}: nothing needs recovery")
+    return Report(lines, {"store": store, "pending": pending}, 4 if stuck else 0)
+
+
+def recovered(reports: Sequence[so.RecoveryReport]) -> Report:
+    fields = {
+        field.name: [item for report in reports for item in getattr(report, field.name)]
+        for field in dataclasses.fields(so.RecoveryReport)
+    }
+    lines = [
+        *(f"{id}: committed" for id in fields["committed"]),
+        *(f"{id}: rolled back" for id in fields["rolled_back"]),
+        *(
+            f"another version of {kept.path!r} is kept at {kept.location}"
+            for kept in fields["kept"]
+        ),
+        *(line for item in fields["unresolved"] for line in _pending(item)),
+    ]
+    return Report(lines or ["nothing to recover"], fields, 4 if fields["unresolved"] else 0)
+
+
+def diagnosis(capabilities: so.Capabilities, pending: Sequence[so.Pending], store: str) -> Report:
+    lines = [store]
+    for name, (having, lacking) in _CAPABILITIES.items():
+        has = getattr(capabilities, name)
+        lines.append(f"  {name:<20}{'yes' if has else 'no':<5}{having if has else lacking}")
+    lines += status(pending, store).lines
+    return Report(lines, {"store": store, "capabilities": capabilities, "pending": pending})
+
+
+def _pending(item: so.Pending) -> list[str]:
+    lines = [f"{item.id}: {_STATES[item.state]}"]
+    if item.paths:
+        lines.append(f"  paths: {name_paths(item.paths)}")
+    if recovery := item.recovery:
+        problems = recovery.rollback_failures or (recovery.failure,)
+        lines += [f"  {problem.message}" for problem in problems[:10]]
+        if len(problems) > 10:
+            lines.append(f"  and {len(problems) - 10:,} more")
+        lines.append(f"  repair it with: {recovery.command}")
+        if recovery.location:
+            lines.append(f"  recovery: {recovery.location}")
+    return lines

@@ -1,0 +1,1 @@
+"""Runs the protocol against a backend."""

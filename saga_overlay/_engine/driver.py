@@ -1,0 +1,234 @@
+"""Drives one saga from the event loop: waits for claims, runs steps, and ends it one way only."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar
+
+import anyio
+
+from saga_overlay._engine import artifacts, callbacks
+from saga_overlay._engine.callbacks import to_json
+from saga_overlay._engine.interrupts import Shield, io, spawn
+from saga_overlay._engine.monitor import Monitor, log
+from saga_overlay._engine.recovery import Recoverer
+from saga_overlay._engine.saga import Saga, new_id
+from saga_overlay._engine.settlement import Outcome, Settlement
+from saga_overlay._engine.turnstile import Turnstile
+from saga_overlay._engine.workspace import Workspace
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InDoubtError,
+    RollbackError,
+)
+from saga_overlay._model.results import Event, Failure, Phase
+from saga_overlay._model.steps import Step
+from saga_overlay._protocol.claims import Footprint, Move, Obstacle
+from saga_overlay._protocol.records import StepCompleted, StepStarted
+from saga_overlay.backend import Verdict
+
+_T = TypeVar("_T")
+
+#: Seconds for which a retry may hold its files before it has published anything.
+_RESERVATION: Final = 1.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the transactions of one store share."""
+
+    recoverer: Recoverer
+    turnstile: Turnstile
+
+
+class Driver:
+    """The caller runs one of :meth:`publish`, :meth:`step` and the commits at a time.
+
+    After any failure of those it must call :meth:`settle`.
+    """
+
+    def __init__(
+        self, site: Site, wait_timeout: float, on_event: Callable[[Event], object] | None
+    ) -> None:
+        self.id = new_id()
+        self.backend = site.recoverer.backend
+        self.registry = site.recoverer.registry
+        self.monitor = Monitor(self.id, on_event)
+        self.saga = Saga(self.id, self.backend, self.monitor)
+        self.workspace = Workspace()
+        self._site = site
+        self._wait_timeout = wait_timeout
+        self._healing = anyio.Lock()
+        self._claiming = anyio.Lock(fast_acquire=True)
+        self._lapse = anyio.CancelScope()
+        self._waiting_for: str | None = None
+        #: Whether the action of ``commit_with`` took effect. ``None`` while that is unknown.
+        self._landed: bool | None = False
+
+    async def look(
+        self, paths: list[str], work: Callable[[], _T], stop: Callable[[], None] | None = None
+    ) -> _T:
+        """Read from the storage, after recovering whatever a crash has left on these paths."""
+        wanted = Footprint(reads=paths)
+        while True:
+            found = await io(lambda: self.saga.find_dead(wanted) or [work()], on_interrupt=stop)
+            if isinstance(found, list):
+                return found[0]
+            async with self._healing:
+                if not await self._recover(found):
+                    return await io(work, on_interrupt=stop)
+
+    async def reserve(self, footprint: Footprint, *, briefly: bool) -> None:
+        """Claim paths before they are read, so that other transactions cannot spoil the reads.
+
+        Around a user's code, which may be slow or wait for those transactions, only ``briefly``.
+        """
+
+        async def lapse() -> None:
+            with self._lapse, contextlib.suppress(Exception):
+                await anyio.sleep(_RESERVATION)
+                async with self._claiming:
+                    if not self.saga.history.done:
+                        await io(self.saga.withdraw)
+                        self._site.turnstile.leave(self.id)
+
+        await self._claimed(footprint, lambda: None)
+        if briefly:
+            spawn(lapse, lambda: None)
+
+    async def publish(self, then: Callable[[], None] = lambda: None) -> None:
+        def work() -> None:
+            self.saga.publish(self.workspace)
+            then()
+
+        self._lapse.cancel()
+        await self._claimed(self.workspace.footprint(), work)
+
+    async def commit(self) -> None:
+        await self.publish(self.saga.commit)
+
+    async def start(self, step: Step, args: str, *, final: bool) -> None:
+        """Publish, and journal a step. A ``final`` one is also given the decision."""
+        record = StepStarted(
+            index=len(self.saga.history.steps),
+            name=step.name,
+            args=args,
+            compensates=step.compensate is not None and not final,
+        )
+
+        def log_step() -> None:
+            self.saga.log(record)
+            if final:
+                self.saga.decide(Verdict.ASK)
+
+        await self.publish(log_step)
+
+    async def act(self, step: Step, *, final: bool) -> Any:
+        """Run the action of the step that was just started, and return its result."""
+        run = self.saga.history.steps[-1]
+        context = self.registry.context(self.id, run, recovering=False)
+        self.monitor.emit(Phase.STEP, subject=step.name)
+        shield = Shield()
+        try:
+            if final:
+                self._landed = None
+            value = await callbacks.call(step.action, context, shield, cancellable=True)
+            if final:
+                self._landed = True
+            run.result = "null"
+            run.result = to_json(value, f"the result of step {step.name!r}")
+            if not final:
+                record = StepCompleted(index=run.started.index, result=run.result)
+                await shield.io(lambda: self.saga.log(record))
+            return json.loads(run.result)
+        finally:
+            shield.reraise()
+
+    async def settle(self, cause: BaseException | None, shield: Shield) -> bool:
+        """End the transaction, come what may, and say whether it committed."""
+        saga = self.saga
+        self.monitor.stop()
+        try:
+            await shield.io(saga.halt)
+            outcome = Outcome(committed=saga.proposal is Verdict.COMMIT)
+            if saga.session is not None:
+                try:
+                    outcome = await Settlement(
+                        id=self.id,
+                        backend=self.backend,
+                        session=saga.session,
+                        history=saga.history,
+                        registry=self.registry,
+                        monitor=self.monitor,
+                        shield=shield,
+                        lock=saga.lock,
+                        cause=_ASKED_FOR if cause is None else artifacts.describe(cause),
+                    ).run(saga.proposal, landed=self._landed)
+                finally:
+                    await shield.io(saga.close)
+        finally:
+            self.release()
+        if recovery := outcome.recovery:
+            if recovery.transaction_state == "in-doubt":
+                summary = f"transaction {self.id} may or may not have committed"
+                raise InDoubtError(summary, recovery) from cause
+            raise RollbackError(
+                f"transaction {self.id} is not fully rolled back", recovery
+            ) from cause
+        if outcome.committed and isinstance(cause, Exception):
+            log.warning("transaction %s committed in spite of %s", self.id, type(cause).__name__)
+        return outcome.committed
+
+    def release(self) -> None:
+        """Let the next transaction of this store have its turn."""
+        self._lapse.cancel()
+        self._site.turnstile.leave(self.id)
+
+    async def _claimed(self, wanted: Footprint, work: Callable[[], None]) -> None:
+        """Do ``work`` under a claim on ``wanted``, in the same thread hop that wins the claim."""
+
+        def attempt() -> Obstacle | None:
+            if (obstacle := self.saga.acquire(wanted)) is None:
+                work()
+            return obstacle
+
+        async with self._claiming:
+            start, turnstile = anyio.current_time(), self._site.turnstile
+            deadline = start + self._wait_timeout
+            if wanted and turnstile.join(self.id, wanted):
+                while ahead := turnstile.ahead(self.id):
+                    await self._wait(ahead[0], deadline, ahead[1].wait)
+            while obstacle := await io(attempt, on_interrupt=self.monitor.stop):
+                if obstacle.move is Move.RECOVER and await self._recover(obstacle):
+                    continue
+                # Poll less often as the wait grows, but never add much to it.
+                pause = min(0.001 + (anyio.current_time() - start) / 16, 0.05)
+                pause *= random.uniform(0.5, 1)
+                await self._wait(obstacle, deadline, functools.partial(anyio.sleep, pause))
+
+    async def _wait(
+        self, obstacle: Obstacle, deadline: float, until: Callable[[], Awaitable[object]]
+    ) -> None:
+        if obstacle.id != self._waiting_for:
+            self._waiting_for = obstacle.id
+            self.monitor.emit(Phase.WAITING, subject=obstacle.id)
+        with anyio.CancelScope(deadline=deadline):
+            await until()
+        if anyio.current_time() >= deadline:
+            detail = f"waited {self._wait_timeout:g} s for {obstacle.id}"
+            raise ConflictError(ConflictReason.BUSY, obstacle.paths, detail)
+
+    async def _recover(self, obstacle: Obstacle) -> bool:
+        self.monitor.emit(Phase.RECOVERING, subject=obstacle.id)
+        cleared = await self._site.recoverer.clear(obstacle.id)
+        self.saga.forget_dead()
+        return cleared
+
+
+_ASKED_FOR = Failure(type="None", message="the transaction was ended without an error")

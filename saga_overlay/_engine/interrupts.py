@@ -1,0 +1,214 @@
+"""The cancellation contract: work that has started is waited for, never abandoned.
+
+An anyio shield does not stop ``Task.cancel()`` or ``asyncio.timeout()``. They would leave a worker
+thread running, and its write could land after the rollback. So all I/O goes through
+:class:`Shield`, which absorbs cancellations and Ctrl-C while it waits and raises them afterwards.
+This is the only module that tells asyncio from trio.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Final, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from saga_overlay._model.errors import SagaError, StorageError, redact
+
+_T = TypeVar("_T")
+
+#: Seconds that async compensations get to finish once the rollback has been interrupted.
+PATIENCE: Final = 30.0
+
+_tasks: set[asyncio.Task[None]] = set()
+_workers: ThreadPoolExecutor
+
+
+def _new_workers() -> None:
+    global _workers
+    _workers = ThreadPoolExecutor(32, thread_name_prefix="saga-overlay")
+
+
+_new_workers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_workers)
+
+
+def on_asyncio() -> bool:
+    return anyio.get_cancelled_exc_class() is asyncio.CancelledError
+
+
+def loop_caller() -> Callable[[Callable[[], object]], object]:
+    """A function that any thread can use to run a callback on this event loop."""
+    if on_asyncio():
+        return asyncio.get_running_loop().call_soon_threadsafe
+    import trio
+
+    return trio.lowlevel.current_trio_token().run_sync_soon
+
+
+def spawn(work: Callable[[], Coroutine[Any, Any, None]], then: Callable[[], None]) -> None:
+    """Run ``work``, which must not raise, where the caller's cancellation does not reach."""
+    if on_asyncio():
+        task = asyncio.get_running_loop().create_task(work())
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+        task.add_done_callback(lambda _: then())
+        return
+    import trio
+
+    async def run() -> None:
+        try:
+            await work()
+        finally:
+            then()
+
+    trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
+
+
+def as_saga_error(error: Exception) -> SagaError:
+    """Whatever else a backend raises is a failure of the storage."""
+    if isinstance(error, SagaError):
+        return error
+    wrapped = StorageError(
+        f"the storage failed: {redact(str(error)) or type(error).__name__}; check it and try again"
+    )
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Shield:
+    """Waits for work through any number of interruptions, and remembers them for later."""
+
+    def __init__(
+        self, cause: BaseException | None = None, *, on_interrupt: Callable[[], None] | None = None
+    ) -> None:
+        self._on_interrupt = on_interrupt
+        self._interrupt: BaseException | None = None
+        self._deadline = math.inf
+        if cause is not None:
+            self.absorb(cause)
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupt is not None
+
+    def reraise(self) -> None:
+        """Raise the interruption that was absorbed, if there was one."""
+        if self._interrupt is not None:
+            raise self._interrupt
+
+    async def wait(self, done: anyio.Event, *, patient: bool = True) -> None:
+        """Wait for ``done``; if not ``patient``, only until the deadline after an interruption."""
+        while not done.is_set() and (patient or anyio.current_time() < self._deadline):
+            try:
+                if self._interrupt is None:
+                    await done.wait()
+                else:
+                    deadline = math.inf if patient else self._deadline
+                    with anyio.CancelScope(shield=True, deadline=deadline):
+                        await done.wait()
+            except (anyio.get_cancelled_exc_class(), KeyboardInterrupt) as interrupt:
+                self.absorb(interrupt)
+
+    async def io(self, work: Callable[[], _T]) -> _T:
+        """Run the library's own blocking work in a worker thread."""
+        try:
+            return await self._in_thread(work, _workers.submit)
+        except SagaError:
+            raise
+        except Exception as error:
+            raise as_saga_error(error) from error
+
+    async def thread(self, work: Callable[[], _T]) -> _T:
+        """Run a user's blocking code. It gets its own thread, since it may need the workers."""
+        context = contextvars.copy_context()
+        return await self._in_thread(
+            work, lambda run: threading.Thread(target=context.run, args=[run]).start()
+        )
+
+    async def task(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        """Run a user's async code to its end, or to the deadline after an interruption."""
+        done, scope = anyio.Event(), anyio.CancelScope()
+        result: Future[_T] = Future()
+
+        async def run() -> None:
+            try:
+                with scope:
+                    result.set_result(await work())
+            except anyio.get_cancelled_exc_class():
+                pass
+            except BaseException as error:
+                result.set_exception(error)
+
+        spawn(run, done.set)
+        await self.wait(done, patient=False)
+        scope.cancel()
+        await self.wait(done)
+        if not result.done():
+            raise TimeoutError("it was cancelled before it could finish")
+        return result.result()
+
+    async def _in_thread(
+        self, work: Callable[[], _T], start: Callable[[Callable[[], None]], Any]
+    ) -> _T:
+        done, call = anyio.Event(), loop_caller()
+        result: Future[_T] = Future()
+
+        def run() -> None:
+            if not result.set_running_or_notify_cancel():
+                return
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+            with contextlib.suppress(RuntimeError):  # The loop is gone, and the waiter with it.
+                call(done.set)
+
+        try:
+            start(run)
+        except RuntimeError:
+            # No thread is to be had, as when the interpreter exits. A rollback must still run.
+            if result.cancel():
+                return work()
+        await self.wait(done)
+        return result.result()
+
+    def absorb(self, interrupt: BaseException) -> None:
+        """Hold an interruption back until :meth:`reraise`. An ordinary exception is not one."""
+        if isinstance(interrupt, Exception):
+            return
+        # A later interruption came through the shield, so it outranks a cancel scope's, which
+        # will be raised again anyway. Nothing outranks Ctrl-C.
+        if not isinstance(self._interrupt, KeyboardInterrupt):
+            self._interrupt = interrupt
+        self._deadline = min(self._deadline, anyio.current_time() + PATIENCE)
+        if self._on_interrupt is not None:
+            self._on_interrupt()
+
+
+async def io(work: Callable[[], _T], *, on_interrupt: Callable[[], None] | None = None) -> _T:
+    """Run blocking work in a thread. An interruption is raised once the work has ended."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    shield = Shield(on_interrupt=on_interrupt)
+    try:
+        return await shield.io(work)
+    finally:
+        shield.reraise()
+
+
+async def io_regardless(work: Callable[[], object]) -> None:
+    """Like :func:`io`, for cleanup: the work is done even if the task is cancelled already."""
+    shield = Shield()
+    try:
+        await shield.io(work)
+    finally:
+        shield.reraise()

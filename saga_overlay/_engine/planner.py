@@ -1,0 +1,172 @@
+"""Turns staged changes into file operations. Runs under the claims, and blocks."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from saga_overlay._engine.content import Spooler, chunks
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._engine.workspace import Blob, Draft, Part, Reads, Staged, agrees, not_a_file
+from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
+from saga_overlay._model.paths import ancestors
+from saga_overlay._protocol.machine import History
+from saga_overlay.backend import MISSING, Action, Backend, Entry, Kind, Operation, Staging
+
+_DIRECTORY = Entry(kind=Kind.DIRECTORY)
+
+
+def validate(backend: Backend, reads: Reads, monitor: Monitor) -> dict[str, Entry]:
+    """Check that all that was read still holds. Return the entries that have a fresh digest."""
+    seen = reads.entries
+    now: dict[str, Entry] = {}
+    hashed: dict[str, Entry] = {}
+    if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
+        hashed = backend.inspect(monitor.watch(paths), digest=True, known=seen)
+    if paths := [path for path in seen if path not in hashed]:
+        now = backend.inspect(monitor.watch(paths), digest=False)
+    now |= hashed
+    if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
+        raise reads.conflict(drifted)
+    seen |= hashed
+    for prefix, skip in reads.listings:
+        reads.listed(prefix, skip, backend.scan(prefix, skip))
+    return hashed
+
+
+@dataclass(kw_only=True)
+class Planner:
+    backend: Backend
+    history: History
+    staged: Staged
+    monitor: Monitor
+    spooler: Spooler
+    next_slot: Callable[[], int]
+    open_slot: Callable[[int], BinaryIO]
+    #: The state of each path that has been looked at under the claims.
+    found: dict[str, Entry]
+
+    def plan(self) -> list[Staging]:
+        """Only what stands in the way of a new file goes before the writes; the rest goes last."""
+        drafts = self.staged.drafts
+        in_place = self._inspect()
+        first: list[Staging] = []
+        last: list[Staging] = []
+        for removal in self._removals():
+            path = removal.operation.path
+            blocking = self.staged.below.get(path) or any(map(drafts.get, (path, *ancestors(path))))
+            (first if blocking else last).append(removal)
+        gone = {removal.operation.path for removal in first}
+        writes = [
+            write
+            for path, draft in self.monitor.watch(drafts.items())
+            if draft and (write := self._write(path, draft, path in in_place, gone))
+        ]
+        return [*first, *self._parents(writes, gone), *writes, *last]
+
+    def _inspect(self) -> set[str]:
+        """Find each base, and return the paths to append to in place, which are never hashed."""
+        drafts, by_path = self.staged.drafts, self.history.by_path
+        # Once a path has been swapped, a rollback that is repeated could take the restored file
+        # for an appended one and truncate it. So from then on it is always swapped.
+        appends = [
+            path
+            for path, draft in drafts.items()
+            if self.backend.capabilities.native_append
+            and draft is not None
+            and (draft.base, draft.like, draft.mode, draft.executable) == (path, None, None, None)
+            and all(operation.action is Action.APPEND for operation in by_path.get(path, ()))
+        ]
+        unhashed = self.backend.inspect(appends, digest=False) if appends else {}
+        in_place = {
+            path for path, entry in unhashed.items() if entry.kind is Kind.FILE and not entry.shared
+        }
+        self.found |= {path: unhashed[path] for path in in_place}
+        if rest := [path for path in (*drafts, *self.staged.removed) if path not in self.found]:
+            self.found |= self.backend.inspect(self.monitor.watch(rest), digest=True)
+        return in_place
+
+    def _removals(self) -> Iterator[Staging]:
+        for path, draft in self.staged.drafts.items():
+            kind = self.found[path].kind
+            if kind is Kind.OTHER:
+                raise not_a_file(path, kind)
+            if draft is None and kind is Kind.FILE:
+                yield self._bare(Action.DELETE, path, before=self.found[path])
+        for path in sorted(self.staged.removed, reverse=True):
+            if self.found[path].kind is Kind.DIRECTORY and not self.staged.below.get(path):
+                yield self._bare(Action.RMDIR, path, before=self.found[path])
+
+    def _parents(self, writes: list[Staging], gone: set[str]) -> Iterator[Staging]:
+        created = (write.operation for write in writes if write.operation.action is Action.CREATE)
+        parents = sorted({parent for op in created for parent in ancestors(op.path) if parent})
+        for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
+            if entry.kind is Kind.MISSING or parent in gone:
+                yield self._bare(Action.MKDIR, parent, after=_DIRECTORY)
+            elif entry.kind is not Kind.DIRECTORY:
+                raise InvalidInputError(
+                    f"{parent!r} is not a directory, so no file can be put in it; delete it first"
+                )
+
+    def _bare(
+        self, action: Action, path: str, *, before: Entry = MISSING, after: Entry = MISSING
+    ) -> Staging:
+        slot = self.next_slot()
+        return Staging(
+            operation=Operation(action=action, path=path, slot=slot, before=before, after=after)
+        )
+
+    def _write(self, path: str, draft: Draft, in_place: bool, gone: set[str]) -> Staging | None:
+        before = MISSING if path in gone else self.found[path]
+        if before.kind is Kind.DIRECTORY:
+            raise not_a_file(path, before.kind)
+        exists = before.kind is Kind.FILE
+        moved = draft.like is not None and self.found[draft.like].kind is Kind.FILE
+        content = self._content(path, None if in_place else draft.base, draft.parts())
+        if isinstance(content, Blob):
+            slot, size, sha256, data = content.slot, content.size, content.sha256, None
+        else:
+            slot, size, data = self.next_slot(), len(content), content
+            sha256 = hashlib.sha256(content).hexdigest()
+        if in_place and not size:
+            return None
+        return Staging(
+            operation=Operation(
+                action=Action.APPEND if in_place else Action.REPLACE if exists else Action.CREATE,
+                path=path,
+                slot=slot,
+                before=before,
+                after=Entry(kind=Kind.FILE, size=size, sha256=sha256),
+            ),
+            data=data,
+            like=draft.like if moved else path if exists and not in_place else None,
+            keep_time=moved and draft.chain is None,
+            mode=draft.mode,
+            executable=draft.executable,
+        )
+
+    def _content(self, path: str, base: str | None, parts: list[Part]) -> Part:
+        if base is not None and self.found[base].kind is not Kind.FILE:
+            base = None
+        if base is None and len(parts) == 1:
+            return parts[0]
+        return self.spooler.take(path, self.monitor.watch(self._pieces(base, parts)))
+
+    def _pieces(self, base: str | None, parts: list[Part]) -> Iterator[bytes]:
+        if base is not None:
+            digest = hashlib.sha256()
+            if not isinstance(file := self.backend.open(base), Kind):
+                with file:
+                    for chunk in chunks(file):
+                        digest.update(chunk)
+                        yield chunk
+            if digest.hexdigest() != self.found[base].sha256:
+                raise ConflictError(ConflictReason.DRIFT, [base])
+        for part in parts:
+            if isinstance(part, bytes):
+                yield part
+            else:
+                with self.open_slot(part.slot) as slot:
+                    yield from chunks(slot)

@@ -1,0 +1,208 @@
+"""The forward half of the protocol: claim, prepare, publish, decide.
+
+Every method blocks, and none waits for another transaction. So a whole commit fits in one thread
+hop, and all waiting is done on the event loop, where it can be cancelled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import secrets
+import threading
+import time
+from typing import BinaryIO
+
+from saga_overlay._engine.content import Spooler
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._engine.planner import Planner, validate
+from saga_overlay._engine.settlement import clean_up, release
+from saga_overlay._engine.workspace import Staged, Workspace, too_many_files
+from saga_overlay._model import limits
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    StorageError,
+)
+from saga_overlay._model.results import Phase
+from saga_overlay._protocol import records
+from saga_overlay._protocol.claims import Footprint, Move, Obstacle, find_obstacle
+from saga_overlay._protocol.machine import History
+from saga_overlay._protocol.records import Batch, Claim, Record
+from saga_overlay.backend import Backend, Claimant, Entry, Session, Verdict
+
+# Room for the backend's framing of a record, and at the end for the records of a rollback.
+_RECORD_OVERHEAD = 256
+
+
+def new_id() -> str:
+    """Ids sort by age, which only decides who waits for whom. Safety does not rest on the clock."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+
+
+class Saga:
+    def __init__(self, id: str, backend: Backend, monitor: Monitor) -> None:
+        self.id = id
+        self.backend = backend
+        self.monitor = monitor
+        self.history = History()
+        self.spooler = Spooler(self._create_slot)
+        self.lock = threading.RLock()
+        self.session: Session | None = None
+        #: The verdict that this owner stands by: once it has sent one, it sends no other.
+        self.proposal = Verdict.ABORT
+        self._slots = itertools.count()
+        self._held = Footprint()
+        self._asking = False
+        self._yielded = False
+        self._dead: list[Claimant] | None = None
+        self._journal_bytes = 0
+
+    def find_dead(self, wanted: Footprint) -> Obstacle | None:
+        """A crashed transaction that has left these paths half changed, as of the first look."""
+        dead = self._dead
+        if dead is None:
+            others = self.backend.claimants(besides=self.id)
+            dead = self._dead = [other for other in others if not other.live]
+        return find_obstacle(self.id, wanted, dead)
+
+    def forget_dead(self) -> None:
+        self._dead = None
+
+    def acquire(self, wanted: Footprint) -> Obstacle | None:
+        """Claim, then look. The paths are ours only if that look shows nobody in the way."""
+        with self.lock:
+            self.monitor.check()
+            wanted -= self._held
+            if not wanted:
+                return None
+            obstacle = self._look(wanted) if self._yielded else None
+            if not self._asking and (obstacle is None or obstacle.move is Move.WAIT):
+                self._session().claim(self._encode(wanted.record()))
+                self._asking, self._yielded = True, False
+            if self._asking:
+                obstacle = self._look(wanted)
+            if obstacle is None:
+                self._held, self._asking = self._held | wanted, False
+            elif obstacle.move is not Move.WAIT and not self.history.done:
+                self.withdraw()
+                self._yielded = True
+            elif obstacle.move is Move.YIELD:
+                raise ConflictError(ConflictReason.BUSY, obstacle.paths, f"held by {obstacle.id}")
+            return obstacle
+
+    def withdraw(self) -> None:
+        """Give up all claims, unless something has been done under them."""
+        with self.lock:
+            self.monitor.check()
+            if self.session is not None and not self.history.done and (self._held or self._asking):
+                self._held, self._asking, self._journal_bytes = Footprint(), False, 0
+                self.session.withdraw()
+
+    def publish(self, workspace: Workspace) -> None:
+        """Validate the reads, publish what is staged, and check parity across the whole set."""
+        with self.lock:
+            self.monitor.check()
+            found = validate(self.backend, workspace.reads, self.monitor)
+            if workspace.staged:
+                self._publish(workspace, found)
+            if self.session is not None:
+                self.session.verify(self.history.latest())
+
+    def log(self, record: Record) -> None:
+        with self.lock:
+            self._session().log(self._encode(record))
+            self.history.add(record)
+
+    def decide(self, verdict: Verdict) -> None:
+        with self.lock:
+            self.monitor.check()
+            self.proposal = verdict
+            if self.history.done and self._session().decide(0, verdict) is not verdict:
+                raise StorageError(f"transaction {self.id} was taken over; run it again")
+
+    def commit(self) -> None:
+        with self.lock:
+            self.decide(Verdict.COMMIT)
+            self.halt()
+            if self.session is not None:
+                clean_up(self.id, self.session, self.history, committed=True)
+            self.close()
+
+    def halt(self) -> None:
+        """Wait for forward work that is in flight, and let no more begin."""
+        self.monitor.stop()
+        with self.lock:
+            self.spooler.close()
+
+    def close(self) -> None:
+        with self.lock:
+            if self.session is not None:
+                session, self.session = self.session, None
+                release(session)
+
+    def open_slot(self, slot: int) -> BinaryIO:
+        with self.lock:
+            return self._session().open_slot(slot)
+
+    def _publish(self, workspace: Workspace, found: dict[str, Entry]) -> None:
+        session, staged, by_path = self._session(), workspace.staged, self.history.by_path
+        # An outside edit since an earlier batch must not become the base of this one.
+        if again := [by_path[path][-1] for path in staged.drafts if path in by_path]:
+            session.verify(again)
+        if len(by_path) + len(staged.drafts) - len(again) > limits.FILES:
+            raise too_many_files()
+        plan = Planner(
+            backend=self.backend,
+            history=self.history,
+            staged=staged,
+            monitor=self.monitor,
+            spooler=self.spooler,
+            next_slot=self._slots.__next__,
+            open_slot=self.open_slot,
+            found=found,
+        ).plan()
+        if plan:
+            batch = session.prepare(plan, self.monitor.counter(Phase.PREPARING, len(plan)))
+            self.log(Batch(operations=batch))
+            session.publish(batch, self.monitor.counter(Phase.PUBLISHING, len(batch)))
+            workspace.reads.published(batch)
+        workspace.staged = Staged()
+        self.spooler.published()
+
+    def _session(self) -> Session:
+        self.monitor.check()
+        if self.session is None:
+            self.session = self.backend.begin(self.id)
+        return self.session
+
+    def _create_slot(self, path: str) -> tuple[int, BinaryIO]:
+        with self.lock:
+            slot = next(self._slots)
+            return slot, self._session().create_slot(slot, path)
+
+    def _encode(self, record: Record | Claim) -> bytes:
+        data = records.encode(record)
+        self._journal_bytes += len(data) + _RECORD_OVERHEAD
+        if self._journal_bytes + 4 * _RECORD_OVERHEAD > limits.JOURNAL_BYTES:
+            raise InvalidInputError(
+                f"the journal would pass {limits.JOURNAL_BYTES} bytes; split the transaction"
+            )
+        return data
+
+    def _look(self, wanted: Footprint) -> Obstacle | None:
+        others = self.backend.claimants(besides=self.id)
+        for other in others:
+            if not other.live and other.claims is not None and not other.claims:
+                self._sweep(other.id)
+        return find_obstacle(self.id, wanted, others)
+
+    def _sweep(self, id: str) -> None:
+        """One that died before it claimed anything is in nobody's way, so nobody recovers it."""
+        with contextlib.suppress(Exception):
+            if session := self.backend.adopt(id):
+                with contextlib.closing(session):
+                    journal = self.backend.journal(id)
+                    if not (journal.records or journal.copied):
+                        session.finish((), committed=False)

@@ -1,0 +1,207 @@
+"""A transaction's private overlay: what it has staged, and what it has read. No I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from saga_overlay._model import limits
+from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
+from saga_overlay._model.paths import ancestors, is_within
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay.backend import Entry, Kind, Operation
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """Content that was too large for memory, and is in a slot."""
+
+    slot: int
+    size: int
+    sha256: str
+
+
+Part: TypeAlias = bytes | Blob
+#: Newest first, and linked, so that an append copies nothing and a savepoint can share the rest.
+_Chain: TypeAlias = "tuple[Part, _Chain] | None"
+Skip: TypeAlias = Callable[[str, Kind], bool]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Draft:
+    """A file to be: the stored file ``base``, if there is one, followed by the parts."""
+
+    base: str | None = None
+    chain: _Chain = None
+    #: The stored file whose metadata it takes, if it was moved.
+    like: str | None = None
+    mode: int | None = None
+    executable: bool | None = None
+
+    def plus(self, part: Part) -> Draft:
+        return replace(self, chain=(part, self.chain))
+
+    def parts(self) -> list[Part]:
+        parts, link = [], self.chain
+        while link is not None:
+            part, link = link
+            parts.append(part)
+        return parts[::-1]
+
+
+@dataclass
+class Staged:
+    """The changes that the next publish makes. A draft of ``None`` is a deletion."""
+
+    drafts: dict[str, Draft | None] = field(default_factory=dict)
+    #: Directories to remove, unless a draft lies below them.
+    removed: set[str] = field(default_factory=set)
+    #: How many drafts lie below each directory.
+    below: Counter[str] = field(default_factory=Counter)
+
+    def __bool__(self) -> bool:
+        return bool(self.drafts or self.removed)
+
+    def copy(self) -> Staged:
+        return Staged(self.drafts.copy(), self.removed.copy(), self.below.copy())
+
+    def put(self, path: str, draft: Draft | None) -> None:
+        if len(self.drafts) >= limits.FILES and path not in self.drafts:
+            raise too_many_files()
+        change = (draft is not None) - (self.drafts.get(path) is not None)
+        if change > 0:
+            if self.below.get(path):
+                raise InvalidInputError(f"{path!r} is a directory; delete it first")
+            for parent in ancestors(path):
+                if self.drafts.get(parent) is not None:
+                    raise InvalidInputError(f"{parent!r} is a file, so {path!r} cannot be in it")
+        if change:
+            for parent in ancestors(path):
+                self.below[parent] += change
+        # Files are published in the order in which they were last staged.
+        self.drafts.pop(path, None)
+        self.drafts[path] = draft
+
+    def write(
+        self, path: str, part: Part, *, mode: int | None = None, executable: bool | None = None
+    ) -> None:
+        """Replace the content, and keep whatever metadata is staged already."""
+        old = self.drafts.get(path) or _BLANK
+        if executable is None and mode is None:
+            executable = old.executable
+        self.put(
+            path,
+            Draft(None, (part, None), old.like, old.mode if mode is None else mode, executable),
+        )
+
+    def move(self, source: str, target: str) -> None:
+        draft = self.drafts.get(source) or Draft(base=source)
+        self.put(target, replace(draft, like=draft.like or source))
+        self.put(source, None)
+
+    def kind(self, path: str) -> Kind | None:
+        """What is at a path, or ``None`` if that is up to the storage."""
+        if self.drafts.get(path) is not None:
+            return Kind.FILE
+        if self.below.get(path):
+            return Kind.DIRECTORY
+        return Kind.MISSING if path in self.drafts or path in self.removed else None
+
+    def over(self, prefix: str, stored: Mapping[str, Kind]) -> dict[str, Kind]:
+        """A stored listing, as it will be after the staged changes. New directories are implied."""
+        merged = {
+            path: kind for path, kind in stored.items() if self.kind(path) is not Kind.MISSING
+        }
+        for path, draft in self.drafts.items():
+            if draft is not None and path != prefix and is_within(path, prefix):
+                merged[path] = Kind.FILE
+        return merged
+
+
+_BLANK = Draft()
+
+
+class Reads:
+    """What a transaction has seen of the storage, to be checked again under its claims."""
+
+    def __init__(self) -> None:
+        #: An entry without a digest says only that the transaction relies on its kind.
+        self.entries: dict[str, Entry] = {}
+        self.listings: dict[tuple[str, Skip | None], set[str]] = {}
+        #: Paths that the user gave an ``expect=`` for.
+        self.expected: set[str] = set()
+
+    def saw(self, path: str, entry: Entry) -> None:
+        first = self.entries.get(path)
+        if first is not None and not agrees(first, entry):
+            raise self.conflict([path])
+        if first is None or first.sha256 is None:
+            self.entries[path] = entry
+
+    def listed(self, prefix: str, skip: Skip | None, found: Mapping[str, Kind]) -> None:
+        files = {path for path, kind in found.items() if kind is Kind.FILE}
+        if moved := self.listings.setdefault((prefix, skip), files) ^ files:
+            raise ConflictError(ConflictReason.DRIFT, moved)
+
+    def conflict(self, paths: list[str]) -> ConflictError:
+        if failed := self.expected.intersection(paths):
+            return ConflictError(ConflictReason.FAILED_EXPECTATION, failed)
+        return ConflictError(ConflictReason.DRIFT, paths)
+
+    def published(self, operations: Iterable[Operation]) -> None:
+        """Account for the transaction's own changes. From now on parity checks guard those."""
+        if not (self.entries or self.listings):
+            return
+        for operation in operations:
+            path = operation.path
+            for changed in (path, *ancestors(path)):
+                self.entries.pop(changed, None)
+            self.expected.discard(path)
+            for (prefix, skip), files in self.listings.items():
+                if operation.after.kind is not Kind.FILE:
+                    files.discard(path)
+                elif is_listed(path, prefix, skip):
+                    files.add(path)
+
+
+def is_listed(path: str, prefix: str, skip: Skip | None) -> bool:
+    """Whether a scan of ``prefix`` would show a file at ``path``."""
+    if path == prefix or not is_within(path, prefix):
+        return False
+    inner = (parent for parent in ancestors(path) if len(parent) > len(prefix))
+    return skip is None or not (
+        skip(path, Kind.FILE) or any(skip(parent, Kind.DIRECTORY) for parent in inner)
+    )
+
+
+@dataclass
+class Workspace:
+    staged: Staged = field(default_factory=Staged)
+    reads: Reads = field(default_factory=Reads)
+
+    def footprint(self) -> Footprint:
+        return Footprint(
+            reads=[*self.reads.entries, *(prefix for prefix, _ in self.reads.listings)],
+            writes=[*self.staged.drafts, *self.staged.removed],
+        )
+
+
+def agrees(seen: Entry, now: Entry) -> bool:
+    """Whether two looks at a path could have been at the same content."""
+    unknown = seen.sha256 is None or now.sha256 is None
+    return seen.kind is now.kind and (unknown or seen.sha256 == now.sha256)
+
+
+def too_many_files() -> InvalidInputError:
+    return InvalidInputError(f"a transaction can change at most {limits.FILES} files; split it")
+
+
+def not_a_file(path: str, kind: Kind) -> InvalidInputError:
+    if kind is Kind.DIRECTORY:
+        return InvalidInputError(f"{path!r} is a directory; name a file, or delete it first")
+    return InvalidInputError(
+        f"{path!r} is a symbolic link, FIFO, socket or device, not a regular file; "
+        "remove it or leave it out"
+    )

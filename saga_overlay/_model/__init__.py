@@ -1,0 +1,1 @@
+"""Values that every layer shares: errors, results, paths and limits."""

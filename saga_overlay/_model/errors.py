@@ -1,0 +1,134 @@
+"""The library's exceptions."""
+
+from __future__ import annotations
+
+import enum
+import errno
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, final
+
+from saga_overlay._model.results import Recovery
+
+_SECRETS = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?:(?<=sig=)|(?<=signature=)|(?<=token=)|(?<=password=)"
+    r"|(?<=secret=)|(?<=accountkey=))[^\s&;'\"]+",
+    re.IGNORECASE,
+)
+
+
+def redact(text: str) -> str:
+    """Remove what looks like a credential from text that came from elsewhere."""
+    return _SECRETS.sub("***", text)
+
+
+def name_paths(paths: Sequence[str]) -> str:
+    """The first few paths, quoted so that no control character reaches a terminal."""
+    rest = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
+    return ", ".join(repr(path or ".") for path in paths[:5]) + rest
+
+
+def _rebuild(cls: type[SagaError], args: tuple[object, ...]) -> SagaError:
+    error = cls.__new__(cls)
+    SagaError.__init__(error, *args)
+    return error
+
+
+class SagaError(Exception):
+    """The base of every error that the library raises."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.args), self.__dict__
+
+
+class StorageError(SagaError):
+    """The storage failed. The files are unchanged or rolled back."""
+
+
+class InvalidInputError(SagaError, ValueError):
+    """An argument, a path or the order of calls is wrong."""
+
+
+class NotFoundError(SagaError, FileNotFoundError):
+    """A file, source, store or transaction does not exist."""
+
+    errno = errno.ENOENT
+
+
+class UnsupportedError(SagaError):
+    """The storage, or the way it was opened, cannot do what was asked."""
+
+
+class TransactionClosedError(SagaError):
+    """The transaction has ended. If it failed, ``__cause__`` says why."""
+
+
+class IntegrityError(SagaError):
+    """The overlay is not the one approved, or changed while it was read."""
+
+
+@final
+class ConflictReason(enum.StrEnum):
+    """Why a transaction conflicted."""
+
+    FAILED_EXPECTATION = "failed-expectation"
+    DRIFT = "drift"
+    PARITY = "parity"
+    ROOT_CHANGED = "root-changed"
+    PARENT_CHANGED = "parent-changed"
+    BUSY = "busy"
+
+
+# What happened, and whether running the same transaction on the same store again can help.
+_CONFLICTS = {
+    ConflictReason.FAILED_EXPECTATION: ("not as expected; read it again before changing it", False),
+    ConflictReason.DRIFT: ("changed by another writer; run the transaction again", True),
+    ConflictReason.PARITY: ("changed just after it was published; run the transaction again", True),
+    ConflictReason.ROOT_CHANGED: ("the root was moved or replaced; open the store again", False),
+    ConflictReason.PARENT_CHANGED: ("moved or replaced meanwhile; run the transaction again", True),
+    ConflictReason.BUSY: ("in use by another transaction; try again when it has ended", True),
+}
+
+
+class ConflictError(SagaError):
+    """Someone else got there first. The files are unchanged or rolled back."""
+
+    def __init__(self, reason: ConflictReason, paths: Iterable[str], detail: str = "") -> None:
+        self.reason = reason
+        self.paths = tuple(sorted(paths))
+        advice, self.retryable = _CONFLICTS[reason]
+        super().__init__(f"{name_paths(self.paths)}: {advice}" + (f" ({detail})" if detail else ""))
+
+
+class RecoveryRequiredError(SagaError):
+    """A transaction could not be settled. ``recovery`` says what is where, and how to go on."""
+
+    def __init__(self, summary: str, recovery: Recovery) -> None:
+        self.recovery = recovery
+        problems = recovery.rollback_failures or (recovery.failure,)
+        lines = [f"{summary}:", *(f"  {problem.message}" for problem in problems[:5])]
+        if len(problems) > 5:
+            lines.append(f"  and {len(problems) - 5} more")
+        lines.append(f"repair it with: {recovery.command}")
+        lines.append(f"recovery: {recovery.location or 'not saved; see the error object'}")
+        super().__init__("\n".join(lines))
+
+
+class RollbackError(RecoveryRequiredError):
+    """A compensation failed, so some changes are still in place."""
+
+
+class InDoubtError(RecoveryRequiredError):
+    """The transaction may or may not have committed."""
+
+
+class JournalError(SagaError):
+    """A journal cannot be trusted. ``newer`` is true if a later release wrote it."""
+
+    def __init__(self, message: str, *, newer: bool = False) -> None:
+        self.newer = newer
+        super().__init__(message)
+
+
+class RefusedError(StorageError):
+    """The storage turned a request down, and it certainly had no effect."""

@@ -1,0 +1,180 @@
+"""What calls return. Every result is frozen and keyword-only, so that it can gain fields."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Final, Literal, TypeAlias, final
+
+Resolve: TypeAlias = Literal["keep-current", "restore"]
+StuckState: TypeAlias = Literal["rollback-incomplete", "in-doubt"]
+PendingState: TypeAlias = Literal["active", "interrupted", "committed", "damaged"] | StuckState
+
+
+class Absent(enum.Enum):
+    """The type of :data:`ABSENT`."""
+
+    ABSENT = "absent"
+
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Final = Absent.ABSENT
+"""As ``expect=``: the file must not exist."""
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Capabilities:
+    """What a probe found that the storage can do."""
+
+    atomic_exchange: bool = False
+    atomic_write: bool = False
+    conditional_write: bool = False
+    conditional_delete: bool = False
+    native_append: bool = False
+    durable: bool = False
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FileInfo:
+    """The size and SHA-256 of one file."""
+
+    path: str
+    size: int
+    sha256: str
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Change:
+    """One published change. An append in place reads no old bytes, so it has no digests."""
+
+    path: str
+    kind: Literal["add", "modify", "append", "delete"]
+    size: int | None
+    sha256: str | None
+    base_sha256: str | None
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Commit:
+    """A committed transaction. The last three fields describe the overlay, if one was applied."""
+
+    id: str
+    label: str | None
+    time: datetime
+    changes: tuple[Change, ...]
+    digest: str | None = None
+    skipped: tuple[str, ...] = ()
+    unchanged: int = 0
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Failure:
+    """Something that went wrong, and the path or step that it concerns."""
+
+    type: str
+    message: str
+    target: str | None = None
+    step: str | None = None
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Backup:
+    """Where the versions of one unsettled file are. ``None`` means unknown or not applicable."""
+
+    target: str
+    destination: str
+    candidate: str | None = None
+    candidate_exists: bool | None = None
+    backup: str | None = None
+    backup_exists: bool | None = None
+    base_sha256: str | None = None
+    candidate_sha256: str | None = None
+    current_sha256: str | None = None
+    backup_sha256: str | None = None
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Recovery:
+    """A recovery artifact. ``location`` is ``None`` if it is not saved anywhere."""
+
+    format: int
+    transaction_id: str
+    transaction_state: StuckState
+    store: str
+    command: str
+    failure: Failure
+    rollback_failures: tuple[Failure, ...] = ()
+    backups: tuple[Backup, ...] = ()
+    location: str | None = None
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Pending:
+    """A transaction that has not finished. Every state but ``active`` needs recovery."""
+
+    id: str
+    state: PendingState
+    paths: tuple[str, ...]
+    recovery: Recovery | None = None
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Kept:
+    """A version of ``path`` that lost a conflict, and where it is now."""
+
+    path: str
+    location: str
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RecoveryReport:
+    """The ids of the transactions that recovery settled, and those that it could not settle."""
+
+    committed: tuple[str, ...] = ()
+    rolled_back: tuple[str, ...] = ()
+    unresolved: tuple[Pending, ...] = ()
+    kept: tuple[Kept, ...] = ()
+
+
+@final
+class Phase(enum.StrEnum):
+    """What a transaction is doing."""
+
+    SCANNING = "scanning"
+    COMPARING = "comparing"
+    STAGING = "staging"
+    WAITING = "waiting"
+    RECOVERING = "recovering"
+    PREPARING = "preparing"
+    PUBLISHING = "publishing"
+    STEP = "step"
+    COMMITTED = "committed"
+    ROLLING_BACK = "rolling-back"
+    ROLLED_BACK = "rolled-back"
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Event:
+    """Progress. ``subject`` is the step that runs, or the transaction that is in the way."""
+
+    transaction_id: str
+    phase: Phase
+    done: int = 0
+    total: int = 0
+    subject: str | None = None
+    #: With ``COMMITTED``. It arrives even if a late cancellation is then raised.
+    commit: Commit | None = None

@@ -1,0 +1,46 @@
+"""Which paths an overlay leaves alone."""
+
+import re
+from collections.abc import Iterable
+from typing import Final
+
+from pathspec import GitIgnoreSpec
+
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.paths import STATE_DIRECTORY
+
+DEFAULTS: Final = (
+    ".git",
+    STATE_DIRECTORY,
+    # macOS and Windows
+    ".DS_Store",
+    "._*",
+    "__MACOSX",
+    "Thumbs.db",
+    "[Dd]esktop.ini",
+    # Editors
+    "*.sw[op]",
+    ".*.sw[a-p]",
+    "*~",
+    ".#*",
+    r"\#*#",
+)
+
+
+class Excludes:
+    """Patterns in the syntax of ``.gitignore``, after the defaults. The last match wins."""
+
+    def __init__(self, patterns: str | Iterable[str]) -> None:
+        given = [patterns] if isinstance(patterns, str) else patterns
+        try:
+            self._spec = GitIgnoreSpec.from_lines([*DEFAULTS, *map(_one_line, given)])
+        except (TypeError, ValueError, AttributeError, re.error) as error:
+            raise InvalidInputError(f"exclude must be .gitignore patterns: {error}") from None
+
+    def match(self, path: str, *, directory: bool) -> bool:
+        return bool(self._spec.match_file(_one_line(path) + "/" * directory))
+
+
+def _one_line(text: str) -> str:
+    # The patterns become regular expressions, in which a newline is special. No name holds a NUL.
+    return text.replace("\n", "\0")

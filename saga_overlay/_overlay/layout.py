@@ -1,0 +1,133 @@
+"""Where an overlay's files go, and what pruning may remove."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from saga_overlay._engine.workspace import Skip, is_listed, not_a_file, too_many_files
+from saga_overlay._model import limits
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.paths import PathArg, ancestors, check_path, check_prefix, is_within, join
+from saga_overlay._overlay.source import Overlay, SourceFile
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay.backend import Kind
+
+Into: TypeAlias = PathArg | Iterable[PathArg] | Callable[[str], PathArg | Iterable[PathArg]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    overlay: Overlay
+    #: The source of each target path.
+    targets: dict[str, SourceFile]
+    prefixes: list[str]
+    #: The prefixes to prune, each with what to pass over in it.
+    pruned: dict[str, Skip]
+
+    @classmethod
+    def of(cls, overlay: Overlay, into: Into, prune: bool) -> Layout:
+        given = [] if callable(into) else _several(into)
+        prefixes = list(dict.fromkeys(map(check_prefix, given)))
+        if not (given or callable(into)):
+            raise InvalidInputError("into names no prefix; give one, or '.' for the root")
+        if prune and (not given or "" in given):
+            raise InvalidInputError(
+                "prune needs into, to name the directories it may delete from ('.' for the root)"
+            )
+        if prune and not overlay.files:
+            raise InvalidInputError(
+                f"the source {str(overlay.root)!r} has no files, so prune would delete everything; "
+                "check the path"
+            )
+        if len(prefixes) * len(overlay.files) > limits.FILES:
+            raise too_many_files()
+        targets: dict[str, SourceFile] = {}
+        if callable(into):
+            pairs = ((path, file) for file in overlay.files for path in _several(into(file.path)))
+        else:
+            pairs = (
+                (join(prefix, file.path), file) for prefix in prefixes for file in overlay.files
+            )
+        for path, file in pairs:
+            if (first := targets.setdefault(check_path(path), file)) is not file:
+                raise InvalidInputError(
+                    f"{first.path!r} and {file.path!r} would both go to {path!r}; change into"
+                )
+        pruned = {prefix: _skipper(overlay, prefix) for prefix in prefixes} if prune else {}
+        return cls(overlay, targets, prefixes, pruned)
+
+    def footprint(self) -> Footprint:
+        return Footprint(writes=self.pruned or self.targets)
+
+    def check_nesting(self, root: Path) -> None:
+        """Refuse to copy a source into itself, or to prune it away."""
+        source = self.overlay.root
+        for prefix in self.prefixes:
+            destination = root / prefix
+            if destination != source and destination.is_relative_to(source):
+                inner = destination.relative_to(source).as_posix()
+                if is_listed(join(inner, "x"), "", _skipper(self.overlay, "")):
+                    raise InvalidInputError(
+                        f"the target {str(destination)!r} is inside the source; "
+                        "exclude it, or choose another"
+                    )
+            if (
+                destination != source
+                and prefix in self.pruned
+                and source.is_relative_to(destination)
+            ):
+                inner = source.relative_to(root).as_posix()
+                if is_listed(join(inner, "x"), prefix, self.pruned[prefix]):
+                    raise InvalidInputError(
+                        f"prune would delete the source {str(source)!r}; exclude it, or move it"
+                    )
+
+    def surplus(self, prefix: str, listing: Mapping[str, Kind]) -> tuple[list[str], list[str]]:
+        """The files and the directories of a listing that the source lacks."""
+        files: list[str] = []
+        needed = {join(prefix, path) for path in self.overlay.tree.directories}
+        for path, kind in listing.items():
+            if kind is Kind.DIRECTORY:
+                continue
+            if kind is Kind.OTHER:
+                raise not_a_file(path, kind)
+            if path not in self.targets and kind is Kind.FILE and not self._spared(path):
+                files.append(check_path(path))
+            elif path not in self.targets:
+                needed.update(ancestors(path))
+        directories = [
+            check_path(path)
+            for path, kind in listing.items()
+            if kind is Kind.DIRECTORY and path not in needed
+        ]
+        return sorted(files), directories
+
+    def _spared(self, path: str) -> bool:
+        """Staged files are in a listing whether excluded or not, and prefixes may nest."""
+        return any(
+            is_within(path, prefix) and path != prefix and not is_listed(path, prefix, skip)
+            for prefix, skip in self.pruned.items()
+        )
+
+
+def _several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return list(value)
+    raise InvalidInputError(f"into must give a path or several, not {type(value).__name__}")
+
+
+def _skipper(overlay: Overlay, prefix: str) -> Skip:
+    start = len(prefix) + bool(prefix)
+
+    def skip(path: str, kind: Kind) -> bool:
+        return path.rpartition("/")[2] == ".git" or overlay.excludes.match(
+            path[start:], directory=kind is Kind.DIRECTORY
+        )
+
+    return skip

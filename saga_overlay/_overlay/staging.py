@@ -1,0 +1,67 @@
+"""Stages the difference between an overlay and a store in a transaction."""
+
+import functools
+import stat
+from collections.abc import Callable
+
+from saga_overlay._engine.driver import Driver
+from saga_overlay._engine.interrupts import io
+from saga_overlay._engine.workspace import Part, not_a_file
+from saga_overlay._model.results import Phase
+from saga_overlay._overlay.layout import Layout
+from saga_overlay._overlay.source import SourceFile
+from saga_overlay.backend import Entry, Kind
+
+
+async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) -> int:
+    """Stage all of it or none. Return how many targets were as they should be already."""
+    backend, workspace, monitor = driver.backend, driver.workspace, driver.monitor.fork()
+    targets = layout.targets
+
+    def compare() -> tuple[dict[str, Entry], dict[str, dict[str, Kind]]]:
+        if backend.local_root is not None:
+            layout.check_nesting(backend.local_root)
+        listings = {prefix: backend.scan(prefix, skip) for prefix, skip in layout.pruned.items()}
+        paths = monitor.each(Phase.COMPARING, targets, len(targets))
+        return backend.inspect(paths, digest=True), listings
+
+    def take(paths: list[str]) -> dict[str, Part]:
+        return {
+            path: driver.saga.spooler.take(
+                path, monitor.watch(layout.overlay.content(targets[path]))
+            )
+            for path in monitor.each(Phase.STAGING, paths, len(paths))
+        }
+
+    stored, listings = await driver.look([*(layout.pruned or targets)], compare, monitor.stop)
+    for path, entry in stored.items():
+        if entry.kind is Kind.OTHER:
+            raise not_a_file(path, entry.kind)
+        workspace.reads.saw(path, entry)
+    differing = {path for path, entry in stored.items() if not _matches(entry, targets[path])}
+    parts: dict[str, Part] = {}
+    # Other tasks may stage more of these paths while this one waits.
+    while rest := [
+        path
+        for path in targets
+        if path not in parts and (path in differing or path in workspace.staged.drafts)
+    ]:
+        parts |= await io(functools.partial(take, rest), on_interrupt=monitor.stop)
+    check_open()
+    staged = workspace.staged.copy()
+    for prefix, listing in listings.items():
+        workspace.reads.listed(prefix, layout.pruned[prefix], listing)
+        files, directories = layout.surplus(prefix, staged.over(prefix, listing))
+        for path in files:
+            staged.put(path, None)
+        staged.removed.update(directories)
+    for path, part in parts.items():
+        staged.write(path, part, executable=targets[path].executable)
+    workspace.staged = staged
+    return len(targets) - len(parts)
+
+
+def _matches(entry: Entry, file: SourceFile) -> bool:
+    return entry.sha256 == file.sha256 and (
+        entry.mode is None or bool(entry.mode & stat.S_IXUSR) == file.executable
+    )

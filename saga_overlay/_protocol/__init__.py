@@ -1,0 +1,1 @@
+"""The rules of the protocol, as functions of plain data. Nothing here does I/O."""

@@ -1,0 +1,128 @@
+"""Which transactions are in each other's way, and which of them gives way."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from saga_overlay._model.errors import JournalError
+from saga_overlay._model.paths import ancestors
+from saga_overlay._protocol.records import Claim, decode_claim
+from saga_overlay.backend import Claimant
+
+
+class _Paths:
+    """A set of paths, each of which overlaps its ancestors and its descendants."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = frozenset(paths)
+
+    @cached_property
+    def _above(self) -> frozenset[str]:
+        above: set[str] = set()
+        for path in self.paths:
+            for parent in ancestors(path):
+                if parent in above:
+                    break
+                above.add(parent)
+        return frozenset(above)
+
+    def overlap(self, other: _Paths) -> frozenset[str]:
+        if not (self.paths and other.paths):
+            return frozenset()
+        return self.paths & other.paths | self.paths & other._above | self._above & other.paths
+
+    def covers(self, path: str) -> bool:
+        return bool(self.paths) and (
+            path in self.paths or not self.paths.isdisjoint(ancestors(path))
+        )
+
+
+class Footprint:
+    """The paths that a transaction reads and writes. Readers share a path; a writer does not."""
+
+    def __init__(self, *, reads: Iterable[str] = (), writes: Iterable[str] = ()) -> None:
+        self._writes = _Paths(writes)
+        self._reads = _Paths(frozenset(reads) - self._writes.paths)
+
+    @classmethod
+    def of(cls, claimant: Claimant) -> Footprint:
+        """A claim that cannot be read might name anything, so it stands for the whole store."""
+        try:
+            if claimant.claims is not None:
+                claims = [decode_claim(record) for record in claimant.claims]
+                return cls(
+                    reads=(path for claim in claims for path in claim.reads),
+                    writes=(path for claim in claims for path in claim.writes),
+                )
+        except JournalError:
+            pass
+        return cls(writes=[""])
+
+    def __bool__(self) -> bool:
+        return bool(self._reads.paths or self._writes.paths)
+
+    def __or__(self, other: Footprint) -> Footprint:
+        return Footprint(
+            reads=self._reads.paths | other._reads.paths,
+            writes=self._writes.paths | other._writes.paths,
+        )
+
+    def __sub__(self, held: Footprint) -> Footprint:
+        """The part of this footprint that ``held`` does not already protect."""
+        if not held:
+            return self
+        return Footprint(
+            reads=(
+                path
+                for path in self._reads.paths
+                if not (held._reads.covers(path) or held._writes.covers(path))
+            ),
+            writes=(path for path in self._writes.paths if not held._writes.covers(path)),
+        )
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(sorted(self._reads.paths | self._writes.paths))
+
+    def contested(self, other: Footprint) -> frozenset[str]:
+        return (
+            self._writes.overlap(other._writes)
+            | self._writes.overlap(other._reads)
+            | self._reads.overlap(other._writes)
+        )
+
+    def record(self) -> Claim:
+        return Claim(reads=sorted(self._reads.paths), writes=sorted(self._writes.paths))
+
+
+class Move(enum.IntEnum):
+    """What to do about a transaction that is in the way, the most pressing first."""
+
+    RECOVER = 0
+    #: Withdraw and try again. Waiting for an older transaction while holding claims could deadlock.
+    YIELD = 1
+    WAIT = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    move: Move
+    id: str
+    paths: frozenset[str]
+
+
+def find_obstacle(id: str, wanted: Footprint, others: Sequence[Claimant]) -> Obstacle | None:
+    """The most pressing obstacle to transaction ``id``. Ids sort by age."""
+    obstacles = [
+        Obstacle(
+            Move.RECOVER if not other.live else Move.YIELD if other.id < id else Move.WAIT,
+            other.id,
+            paths,
+        )
+        for other in others
+        if (paths := wanted.contested(Footprint.of(other)))
+    ]
+    return min(obstacles, key=lambda obstacle: obstacle.move, default=None)

@@ -1,0 +1,132 @@
+"""The records of a journal. What is read back is untrusted, and is checked like a user's input."""
+
+from collections.abc import Sequence
+from typing import Annotated, Final, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from saga_overlay._model import limits
+from saga_overlay._model.errors import InvalidInputError, JournalError
+from saga_overlay._model.paths import check_path
+from saga_overlay.backend import Action, Kind, Operation
+
+FORMAT: Final = 1
+
+_Index: TypeAlias = Annotated[int, Meta(ge=0)]
+_T = TypeVar("_T")
+
+
+class _Versioned(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+
+
+class Claim(_Versioned, frozen=True, kw_only=True):
+    """Paths that a transaction reads and writes. Each stands for all that is below it too."""
+
+    reads: list[str]
+    writes: list[str]
+
+
+class Batch(_Versioned, frozen=True, kw_only=True, tag="batch"):
+    """File operations that are about to be published, in order."""
+
+    operations: list[Operation]
+
+
+class StepStarted(_Versioned, frozen=True, kw_only=True, tag="step"):
+    """A custom step that is about to run. ``args`` is JSON text."""
+
+    index: _Index
+    name: str
+    args: str
+    #: It has a compensation. The step of ``commit_with`` never has.
+    compensates: bool
+
+
+class StepCompleted(_Versioned, frozen=True, kw_only=True, tag="completed"):
+    """A step's action returned. ``result`` is JSON text."""
+
+    index: _Index
+    result: str
+
+
+class StepCompensated(_Versioned, frozen=True, kw_only=True, tag="compensated"):
+    """A step's compensation returned. Logged if possible: rollback does not depend on it."""
+
+    index: _Index
+
+
+Record: TypeAlias = Batch | StepStarted | StepCompleted | StepCompensated
+
+_VERSION = msgspec.json.Decoder(_Versioned)
+_CLAIM = msgspec.json.Decoder(Claim)
+_RECORD: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
+
+# The kinds that each action goes from and to.
+_SHAPES = {
+    Action.CREATE: (Kind.MISSING, Kind.FILE),
+    Action.REPLACE: (Kind.FILE, Kind.FILE),
+    Action.APPEND: (Kind.FILE, Kind.FILE),
+    Action.DELETE: (Kind.FILE, Kind.MISSING),
+    Action.MKDIR: (Kind.MISSING, Kind.DIRECTORY),
+    Action.RMDIR: (Kind.DIRECTORY, Kind.MISSING),
+}
+
+
+def encode(record: Record | Claim) -> bytes:
+    """One line of JSON, without its line end."""
+    return msgspec.json.encode(record)
+
+
+def decode_claim(data: bytes) -> Claim:
+    claim = _decode(_CLAIM, data)
+    if any(len(path) > limits.PATH_BYTES for path in (*claim.reads, *claim.writes)):
+        raise JournalError("a claimed path is too long")
+    return claim
+
+
+def decode_records(lines: Sequence[bytes]) -> list[Record]:
+    records = [_decode(_RECORD, line) for line in lines]
+    slots: set[int] = set()
+    steps = 0
+    for record in records:
+        if isinstance(record, Batch):
+            for operation in record.operations:
+                _check_operation(operation, slots)
+        elif isinstance(record, StepStarted) and record.index == steps:
+            steps += 1
+        elif isinstance(record, StepStarted) or record.index >= steps:
+            raise JournalError("its steps are out of order")
+    return records
+
+
+def _decode(decoder: msgspec.json.Decoder[_T], data: bytes) -> _T:
+    try:
+        found = _VERSION.decode(data).format
+        if found != FORMAT:
+            raise JournalError(
+                f"it has format {found}, and this release reads format {FORMAT}",
+                newer=found > FORMAT,
+            )
+        return decoder.decode(data)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise JournalError(f"a record is malformed: {error}") from None
+
+
+def _check_operation(operation: Operation, slots: set[int]) -> None:
+    path, before, after = operation.path, operation.before, operation.after
+    try:
+        if check_path(path) != path:
+            raise JournalError(f"the path {path!r} is not in normal form")
+    except InvalidInputError as error:
+        raise JournalError(str(error)) from None
+    hashed = [after] if operation.action is Action.APPEND else [before, after]
+    if (
+        (before.kind, after.kind) != _SHAPES[operation.action]
+        or any(entry.kind is Kind.FILE and entry.sha256 is None for entry in hashed)
+        or not all(0 <= number < 1 << 63 for number in (before.size, after.size, operation.slot))
+        or operation.slot in slots
+    ):
+        raise JournalError(f"its entry for {path!r} makes no sense")
+    slots.add(operation.slot)

@@ -1,0 +1,326 @@
+"""The contract between the engine and a storage.
+
+A :class:`Backend` reads files and finds transactions. A :class:`Session` is one transaction's
+private space: its claim, journal, decision and numbered *slots* for staged and displaced content.
+The engine decides what happens and in which order; a backend only carries it out.
+
+Every method blocks, and is called from a worker thread. Methods take whole batches, so that a
+backend can overlap its I/O. A backend is called from many threads at once, a session from one at
+a time. A method may fail before or after it has taken effect; the engine copes with both.
+"""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Final, TypeAlias
+
+from msgspec import Struct
+
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    JournalError,
+    NotFoundError,
+    RefusedError,
+    StorageError,
+    UnsupportedError,
+)
+from saga_overlay._model.limits import JOURNAL_BYTES
+from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, is_reserved, is_within
+from saga_overlay._model.results import Capabilities, Kept
+
+__all__ = [
+    "JOURNAL_BYTES",
+    "MISSING",
+    "STATE_DIRECTORY",
+    "Action",
+    "Backend",
+    "Capabilities",
+    "Claimant",
+    "ConflictError",
+    "ConflictReason",
+    "Entry",
+    "InvalidInputError",
+    "Journal",
+    "JournalError",
+    "Kept",
+    "Kind",
+    "NotFoundError",
+    "Observation",
+    "OpenOptions",
+    "Operation",
+    "RefusedError",
+    "Session",
+    "Staging",
+    "StorageError",
+    "Tick",
+    "UnsupportedError",
+    "Verdict",
+    "ancestors",
+    "is_reserved",
+    "is_within",
+]
+
+Tick: TypeAlias = Callable[[], None]
+"""Call it after each item of a batch. It reports progress, and raises to stop the batch."""
+
+
+class Kind(enum.StrEnum):
+    """What is at a path. ``OTHER`` is anything that the library will not touch, such as a link."""
+
+    MISSING = "missing"
+    FILE = "file"
+    DIRECTORY = "directory"
+    OTHER = "other"
+    #: Only in a scan: something that was passed over.
+    SKIPPED = "skipped"
+
+
+class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """The state of a path at one moment."""
+
+    kind: Kind
+    size: int = 0
+    sha256: str | None = None
+    mode: int | None = None
+    #: The backend's own token for this state. The engine only hands it back.
+    version: str = ""
+    #: The content has other names too, so it must not be changed in place.
+    shared: bool = False
+
+
+MISSING: Final = Entry(kind=Kind.MISSING)
+
+
+class Action(enum.StrEnum):
+    """What an operation does. A storage without directories ignores the last two."""
+
+    CREATE = "create"
+    REPLACE = "replace"
+    APPEND = "append"
+    DELETE = "delete"
+    MKDIR = "mkdir"
+    RMDIR = "rmdir"
+
+
+class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One journaled change: from ``before`` to ``after``. For an append, ``after`` is the tail."""
+
+    action: Action
+    path: str
+    #: Unique in its transaction.
+    slot: int
+    before: Entry = MISSING
+    after: Entry = MISSING
+    #: Whatever else the backend needs in order to undo it.
+    memo: str = ""
+
+
+class Staging(Struct, frozen=True, kw_only=True, gc=False):
+    """An operation to prepare, with its content and the wishes for its metadata."""
+
+    operation: Operation
+    #: The content, unless it was written to the slot already.
+    data: bytes | None = None
+    #: The stored file whose metadata the new one takes, if any.
+    like: str | None = None
+    #: The content is that file's too, so its modification time stays true.
+    keep_time: bool = False
+    mode: int | None = None
+    executable: bool | None = None
+
+
+class Observation(Struct, frozen=True, kw_only=True):
+    """What the storage shows of an operation now."""
+
+    #: False only if the storage proves that the operation is not in effect.
+    landed: bool
+    #: The path holds what the operation left there, and nothing of anyone else's.
+    ours: bool = False
+    current: Entry = MISSING
+    #: What reverting would put back.
+    backup: Entry = MISSING
+    #: The new content is in the slot.
+    staged: bool = False
+
+
+class Verdict(enum.StrEnum):
+    """A decision. ``ASK`` leaves the outcome to a custom step, and to the next round."""
+
+    COMMIT = "commit"
+    ABORT = "abort"
+    ASK = "ask"
+
+
+class Claimant(Struct, frozen=True, kw_only=True):
+    """An unfinished transaction and its claim records, or ``None`` if they cannot be read."""
+
+    id: str
+    live: bool
+    claims: Sequence[bytes] | None
+
+
+class Journal(Struct, frozen=True, kw_only=True):
+    """What a transaction logged, and its verdicts by round."""
+
+    records: Sequence[bytes] = ()
+    verdicts: Sequence[Verdict] = ()
+    #: It was written somewhere else, so only an explicit recovery may act on it.
+    copied: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    """The second argument of a backend's entry point; the first is the path or URL."""
+
+    create: bool = True
+    read_only: bool = False
+    durable: bool = True
+    lease: float = 15.0
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+class Backend(abc.ABC):
+    """A root in some storage. The paths it is given are checked and in normal form."""
+
+    capabilities: Capabilities
+
+    @property
+    @abc.abstractmethod
+    def location(self) -> str:
+        """The path or URL that opens this root again, without credentials."""
+
+    @property
+    def local_root(self) -> Path | None:
+        """The root as a directory of this machine, if it is one."""
+        return None
+
+    @abc.abstractmethod
+    def inspect(
+        self, paths: Iterable[str], *, digest: bool, known: Mapping[str, Entry] | None = None
+    ) -> dict[str, Entry]:
+        """The state of each path. A path below a file is missing; a failure is never "missing".
+
+        An entry of ``known`` may be returned, to save hashing, if it is certainly still true.
+        """
+
+    @abc.abstractmethod
+    def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
+        """Everything below a directory, except the root's state directory.
+
+        What ``skip`` picks, and any nested state directory, is ``SKIPPED`` and not entered.
+        """
+
+    @abc.abstractmethod
+    def open(self, path: str) -> BinaryIO | Kind:
+        """A seekable reader, or what is there instead of a file."""
+
+    @abc.abstractmethod
+    def begin(self, id: str) -> Session:
+        """Start a transaction. It is live until its session is closed or its process dies."""
+
+    @abc.abstractmethod
+    def claimants(self, *, besides: str | None = None) -> list[Claimant]:
+        """The unfinished transactions, with every claim that was made before this call."""
+
+    @abc.abstractmethod
+    def adopt(self, id: str) -> Session | None:
+        """Become the only owner of a dead transaction. ``None`` if it is live or gone."""
+
+    @abc.abstractmethod
+    def journal(self, id: str) -> Journal:
+        """Read a journal back exactly as it was logged, or raise :class:`JournalError`."""
+
+    @abc.abstractmethod
+    def save_artifact(self, id: str, artifact: Callable[[str], bytes]) -> str:
+        """Store ``artifact(location)``, private to its owner, and return the location."""
+
+    @abc.abstractmethod
+    def load_artifact(self, id: str) -> tuple[str, bytes] | None:
+        """The location and content of a transaction's artifact, if it has one."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the backend holds."""
+
+
+class Session(abc.ABC):
+    """One transaction's private space, held by its owner or by a recoverer."""
+
+    @abc.abstractmethod
+    def claim(self, record: bytes) -> None:
+        """Add a claim record, for :meth:`Backend.claimants` to report from now on."""
+
+    @abc.abstractmethod
+    def withdraw(self) -> None:
+        """Drop all claims. Only called before anything is logged."""
+
+    @abc.abstractmethod
+    def create_slot(self, slot: int, path: str) -> BinaryIO:
+        """A writer for content that is meant for ``path``. Any thread may use it."""
+
+    @abc.abstractmethod
+    def open_slot(self, slot: int) -> BinaryIO:
+        """A seekable reader for what was written to a slot."""
+
+    @abc.abstractmethod
+    def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
+        """Stage content and secure backups. Return the operations as they are to be journaled."""
+
+    @abc.abstractmethod
+    def log(self, record: bytes) -> None:
+        """Append a record, and make it, the claims and all that was prepared durable."""
+
+    @abc.abstractmethod
+    def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
+        """Compare-and-swap each path, durably. Raise :class:`ConflictError` on a mismatch."""
+
+    @abc.abstractmethod
+    def verify(self, operations: Sequence[Operation]) -> None:
+        """Raise :class:`ConflictError` unless each path still is as its operation left it."""
+
+    @abc.abstractmethod
+    def decide(self, round: int, verdict: Verdict) -> Verdict:
+        """Record a verdict unless the round has one. Return the one that stands, made durable.
+
+        Raise :class:`RefusedError` only if this verdict can never come to stand.
+        """
+
+    @abc.abstractmethod
+    def observe(self, operation: Operation) -> Observation:
+        """Look at an operation that may have been published, reverted, or neither."""
+
+    @abc.abstractmethod
+    def revert(self, operation: Operation) -> None:
+        """Undo an operation. If the path is no longer ours, leave it so and raise."""
+
+    @abc.abstractmethod
+    def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
+        """Settle a path that someone else changed, and keep the version that loses."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Make all reverts durable, also those of an earlier owner that were observed."""
+
+    @abc.abstractmethod
+    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
+        """Delete the slots, artifact, journal, decision and claim, in that order.
+
+        A slot that holds displaced content which the journal does not describe is kept.
+        """
+
+    @abc.abstractmethod
+    def set_aside(self) -> Kept:
+        """End a transaction whose journal is damaged, keeping all that it had."""
+
+    @abc.abstractmethod
+    def locate(self, operation: Operation) -> tuple[str, str | None, str | None]:
+        """Where a person finds the path, its staged content and its backup. Must not fail."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Give the transaction up, so that whatever is left of it counts as dead."""
