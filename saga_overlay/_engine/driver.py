@@ -64,12 +64,14 @@ class Driver:
         self.workspace = Workspace()
         self._site = site
         self._wait_timeout = wait_timeout
-        self._healing = anyio.Lock()
-        self._claiming = anyio.Lock(fast_acquire=True)
-        self._lapse = anyio.CancelScope()
+        self._lapse: tuple[anyio.CancelScope, anyio.Event] | None = None
         self._waiting_for: str | None = None
         #: Whether the action of ``commit_with`` took effect. ``None`` while that is unknown.
         self._landed: bool | None = False
+
+    @functools.cached_property
+    def _healing(self) -> anyio.Lock:
+        return anyio.Lock()
 
     async def look(
         self, paths: list[str], work: Callable[[], _T], stop: Callable[[], None] | None = None
@@ -90,24 +92,25 @@ class Driver:
         Around a user's code, which may be slow or wait for those transactions, only ``briefly``.
         """
 
-        async def lapse() -> None:
-            with self._lapse, contextlib.suppress(Exception):
+        async def lapse(scope: anyio.CancelScope) -> None:
+            with scope, contextlib.suppress(Exception):
                 await anyio.sleep(_RESERVATION)
-                async with self._claiming:
-                    if not self.saga.history.done:
-                        await io(self.saga.withdraw)
-                        self._site.turnstile.leave(self.id)
+                await io(self.saga.withdraw)
+                self._site.turnstile.leave(self.id)
 
         await self._claimed(footprint, lambda: None)
         if briefly:
-            spawn(lapse, lambda: None)
+            scope, over = self._lapse = anyio.CancelScope(), anyio.Event()
+            spawn(lambda: lapse(scope), over.set)
 
     async def publish(self, then: Callable[[], None] = lambda: None) -> None:
         def work() -> None:
             self.saga.publish(self.workspace)
             then()
 
-        self._lapse.cancel()
+        if self._lapse is not None:
+            self._lapse[0].cancel()
+            await self._lapse[1].wait()
         await self._claimed(self.workspace.footprint(), work)
 
     async def commit(self) -> None:
@@ -187,7 +190,8 @@ class Driver:
 
     def release(self) -> None:
         """Let the next transaction of this store have its turn."""
-        self._lapse.cancel()
+        if self._lapse is not None:
+            self._lapse[0].cancel()
         self._site.turnstile.leave(self.id)
 
     async def _claimed(self, wanted: Footprint, work: Callable[[], None]) -> None:
@@ -198,19 +202,18 @@ class Driver:
                 work()
             return obstacle
 
-        async with self._claiming:
-            start, turnstile = anyio.current_time(), self._site.turnstile
-            deadline = start + self._wait_timeout
-            if wanted and turnstile.join(self.id, wanted):
-                while ahead := turnstile.ahead(self.id):
-                    await self._wait(ahead[0], deadline, ahead[1].wait)
-            while obstacle := await io(attempt, on_interrupt=self.monitor.stop):
-                if obstacle.move is Move.RECOVER and await self._recover(obstacle):
-                    continue
-                # Poll less often as the wait grows, but never add much to it.
-                pause = min(0.001 + (anyio.current_time() - start) / 16, 0.05)
-                pause *= random.uniform(0.5, 1)
-                await self._wait(obstacle, deadline, functools.partial(anyio.sleep, pause))
+        start, turnstile = anyio.current_time(), self._site.turnstile
+        deadline = start + self._wait_timeout
+        if wanted and turnstile.join(self.id, wanted):
+            while ahead := turnstile.ahead(self.id):
+                await self._wait(ahead[0], deadline, ahead[1].wait)
+        while obstacle := await io(attempt, on_interrupt=self.monitor.stop):
+            if obstacle.move is Move.RECOVER and await self._recover(obstacle):
+                continue
+            # Poll less often as the wait grows, but never add much to it.
+            pause = min(0.001 + (anyio.current_time() - start) / 16, 0.05)
+            pause *= random.uniform(0.5, 1)
+            await self._wait(obstacle, deadline, functools.partial(anyio.sleep, pause))
 
     async def _wait(
         self, obstacle: Obstacle, deadline: float, until: Callable[[], Awaitable[object]]

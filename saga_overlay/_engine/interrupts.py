@@ -43,7 +43,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def on_asyncio() -> bool:
-    return anyio.get_cancelled_exc_class() is asyncio.CancelledError
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
 
 
 def loop_caller() -> Callable[[Callable[[], object]], object]:
@@ -161,15 +164,17 @@ class Shield:
         self, work: Callable[[], _T], start: Callable[[Callable[[], None]], Any]
     ) -> _T:
         done, call = anyio.Event(), loop_caller()
-        result: Future[_T] = Future()
+        job, results, errors = [work], list[_T](), list[BaseException]()
 
         def run() -> None:
-            if not result.set_running_or_notify_cancel():
+            try:
+                mine = job.pop()
+            except IndexError:
                 return
             try:
-                result.set_result(work())
+                results.append(mine())
             except BaseException as error:
-                result.set_exception(error)
+                errors.append(error)
             with contextlib.suppress(RuntimeError):  # The loop is gone, and the waiter with it.
                 call(done.set)
 
@@ -177,10 +182,11 @@ class Shield:
             start(run)
         except RuntimeError:
             # No thread is to be had, as when the interpreter exits. A rollback must still run.
-            if result.cancel():
-                return work()
+            run()
         await self.wait(done)
-        return result.result()
+        if errors:
+            raise errors.pop()
+        return results[0]
 
     def absorb(self, interrupt: BaseException) -> None:
         """Hold an interruption back until :meth:`reraise`. An ordinary exception is not one."""

@@ -21,7 +21,6 @@ from saga_overlay.backend import (
     Journal,
     JournalError,
     Kind,
-    NotFoundError,
     OpenOptions,
     Session,
     StorageError,
@@ -42,7 +41,7 @@ from saga_overlay_backends.local._space import (
     transactions,
 )
 from saga_overlay_backends.local._system import Place, opened
-from saga_overlay_backends.local._tree import PinnedTree, Tree, failure
+from saga_overlay_backends.local._tree import Explained, PinnedTree, Tree, failure
 from saga_overlay_backends.local._workbench import Workbench
 
 
@@ -73,7 +72,7 @@ class LocalBackend(Backend):
         durable: bool = True,
     ) -> None:
         path = os.fspath(root)
-        with _errors("open", path):
+        with Explained("open", path):
             self._root = Root(path, create=create and not read_only, durable=durable)
         self._durable = durable
         self._renames: Renames | None = None
@@ -113,7 +112,7 @@ class LocalBackend(Backend):
             return tree.scan(prefix, skip)
 
     def open(self, path: str) -> BinaryIO | Kind:
-        with _errors("read", path), Tree(self._root.descriptor()) as tree:
+        with Explained("read", path), Tree(self._root.descriptor()) as tree:
             place = tree.find(path)
             status = place.stat() if place else None
             if place is None or status is None:
@@ -227,36 +226,40 @@ class LocalBackend(Backend):
     def _session(self, id: str, *, adopting: bool) -> LocalSession | None:
         if self._renames is None:
             raise UnsupportedError(f"{self.location!r} was opened read-only; open it for writing")
-        with contextlib.ExitStack() as unless_returned:
-            state = self._root.state(create=not adopting)
-            if state is None:
+        state = self._root.state(create=not adopting)
+        if state is None:
+            return None
+        space = Space(state, id, self._durable)
+        held: list[Space | Tree | JournalFile] = [space]
+        try:
+            held.append(tree := PinnedTree(self._root.descriptor()))
+            journal = self._lock(space, adopting)
+            if journal is None:
                 return None
-            space = Space(state, id, self._durable)
-            unless_returned.callback(space.close)
-            tree = unless_returned.enter_context(PinnedTree(self._root.descriptor()))
-            journal: JournalFile | None
-            if adopting:
-                # Slots that have lost their journal get an empty one, for the sake of its lock.
-                orphaned = space.journal.stat() is None and bool(space.endings())
-                journal = JournalFile.take_over(space.journal, self._durable, create=orphaned)
-                if journal is None:
-                    return None
-            else:
-                journal = JournalFile.create(space.journal, self._durable)
-            unless_returned.callback(journal.close)
+            held.append(journal)
             bench = Workbench(tree, space, self._renames, self._durable, None if adopting else {})
             session = LocalSession(self._root, bench, journal)
             if adopting:
                 session.resume()
-            unless_returned.pop_all()
+            held.clear()
             return session
+        finally:
+            for part in reversed(held):
+                part.close()
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return _errors("write to", self._root.path)
+    def _lock(self, space: Space, adopting: bool) -> JournalFile | None:
+        if not adopting:
+            return JournalFile.create(space.journal, self._durable)
+        # Slots that have lost their journal get an empty one, for the sake of its lock.
+        orphaned = space.journal.stat() is None and bool(space.endings())
+        return JournalFile.take_over(space.journal, self._durable, create=orphaned)
+
+    def _writing(self) -> Explained:
+        return Explained("write to", self._root.path)
 
     @contextlib.contextmanager
     def _state(self) -> Iterator[int | None]:
-        with _errors("use", os.path.join(self._root.path, STATE_DIRECTORY)):
+        with Explained("use", os.path.join(self._root.path, STATE_DIRECTORY)):
             state = self._root.state(create=False)
             try:
                 yield state
@@ -281,13 +284,3 @@ def _claimant(state: int, id: str, endings: list[str]) -> Claimant | None:
         return Claimant(id=id, live=live, claims=None)
     lost = not live and not contents.claims and contents.length < sealed_length(endings)
     return Claimant(id=id, live=live, claims=None if lost else contents.claims)
-
-
-@contextlib.contextmanager
-def _errors(doing: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except NotFoundError:
-        raise
-    except OSError as error:
-        raise failure(doing, path, error) from error

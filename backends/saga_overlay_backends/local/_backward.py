@@ -119,16 +119,16 @@ def restore(bench: Workbench, operation: Operation) -> str | None:
 
 def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool:
     """Whether a slot holds something of someone else's, which must not be deleted with it."""
-    action, live = operation.action, bench.tried is not None
+    action = operation.action
     if action in (Action.APPEND, Action.MKDIR) or (committed and action is Action.CREATE):
         return False
     if bench.tried is not None and operation.slot not in bench.tried:
         return False
     slot = bench.space.slot(operation.slot)
-    if live and action is not Action.RMDIR:
-        expected = operation.before if committed else operation.after
-        if entries.holds(slot, expected if committed else entries.distrust(expected)):
-            return False
+    # The owner hashed it when it was displaced, and only an open descriptor could reach it since.
+    status = slot.stat() if committed and bench.tried is not None else None
+    if status is not None and operation.before.version.startswith(entries.signature(status)):
+        return False
     found = entries.describe(slot)
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:

@@ -67,7 +67,7 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
         except FileNotFoundError:
             return MISSING
         try:
-            sha256, size = hash_file(descriptor)
+            sha256, size = hash_file(descriptor, size)
         finally:
             os.close(descriptor)
     return Entry(
@@ -80,11 +80,13 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
     )
 
 
-def hash_file(descriptor: int) -> tuple[str, int]:
+def hash_file(descriptor: int, expected: int) -> tuple[str, int]:
     digest, size, step = hashlib.sha256(), 0, _SMALL
     while chunk := os.read(descriptor, step):
         digest.update(chunk)
         size += len(chunk)
+        if size == expected and len(chunk) < step:
+            break
         if size >= _SMALL:
             step = CHUNK
     return digest.hexdigest(), size
@@ -106,7 +108,7 @@ def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:
     except FileNotFoundError:
         return False
     try:
-        return hash_file(descriptor)[0] == entry.sha256
+        return hash_file(descriptor, status.st_size)[0] == entry.sha256
     finally:
         os.close(descriptor)
 

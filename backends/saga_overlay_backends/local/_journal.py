@@ -9,6 +9,7 @@ import re
 import stat
 import weakref
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -220,7 +221,7 @@ class JournalFile:
         if self._durable:
             flush(self.descriptor)
 
-    def close(self) -> None:
+    def close(self, closer: Callable[[int], object] = os.close) -> None:
         descriptor, self.descriptor = self.descriptor, -1
         _held.discard(self)
         if descriptor != -1:
@@ -228,7 +229,7 @@ class JournalFile:
                 # Closing is not enough while a child, between fork and exec, has a copy.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             finally:
-                os.close(descriptor)
+                closer(descriptor)
 
     def _is_at(self, place: Place) -> bool:
         status = place.stat()

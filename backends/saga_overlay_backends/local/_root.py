@@ -12,10 +12,13 @@ from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
 from saga_overlay_backends.local._tree import identity
 
+_IGNORE = f"{STATE_DIRECTORY}/.gitignore"
+
 
 class Root:
     def __init__(self, path: str, *, create: bool, durable: bool) -> None:
         self.path = os.path.realpath(os.path.expanduser(path))
+        self.reaper = system.Reaper()
         self._durable = durable
         self._lock = threading.Lock()
         try:
@@ -47,36 +50,36 @@ class Root:
     def descriptor(self) -> int:
         """One for the caller to close, so that closing the store cannot pull it away."""
         with self._lock:
-            if self._descriptor == -1:
-                raise StorageError(f"the store {self.path!r} is closed; open it again")
-            return os.dup(self._descriptor)
+            return os.dup(self._own())
 
     def state(self, *, create: bool) -> int | None:
         """Open the state directory by name each time, since ``git clean`` may have removed it."""
-        root = self.descriptor()
-        try:
-            place = Place(root, STATE_DIRECTORY)
-            if create and Place(root, f"{STATE_DIRECTORY}/.gitignore").stat() is None:
-                self._initialise(place)
-            return place.open(DIRECTORY)
-        except FileNotFoundError:
-            if create:
-                raise
-            return None
-        except OSError as error:
-            if error.errno not in (errno.ENOTDIR, errno.ELOOP):
-                raise
-            raise InvalidInputError(
-                f"{STATE_DIRECTORY!r} in {self.path!r} is not a real directory; move it away"
-            ) from None
-        finally:
-            os.close(root)
+        with self._lock:
+            place = Place(self._own(), STATE_DIRECTORY)
+            try:
+                if create and Place(place.directory, _IGNORE).stat() is None:
+                    self._initialise(place)
+                return place.open(DIRECTORY)
+            except OSError as error:
+                if error.errno == errno.ENOENT and not create:
+                    return None
+                if error.errno not in (errno.ENOTDIR, errno.ELOOP):
+                    raise
+        raise InvalidInputError(
+            f"{STATE_DIRECTORY!r} in {self.path!r} is not a real directory; move it away"
+        )
 
     def close(self) -> None:
+        self.reaper.wait()
         with self._lock:
             descriptor, self._descriptor = self._descriptor, -1
         if descriptor != -1:
             os.close(descriptor)
+
+    def _own(self) -> int:
+        if self._descriptor == -1:
+            raise StorageError(f"the store {self.path!r} is closed; open it again")
+        return self._descriptor
 
     def _create(self) -> None:
         missing = [path for path in Path(self.path, "x").parents if not path.exists()]

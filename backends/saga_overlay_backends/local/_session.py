@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from collections.abc import Sequence
+from typing import BinaryIO, Final
 
 from saga_overlay.backend import (
     STATE_DIRECTORY,
@@ -29,13 +29,17 @@ from saga_overlay_backends.local import _forward as forward
 from saga_overlay_backends.local import _journal as journal_format
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._entries import CHUNK
 from saga_overlay_backends.local._journal import CLAIM, RECORD, JournalFile
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._space import sealed_length, slot_path, transactions
 from saga_overlay_backends.local._system import Place
-from saga_overlay_backends.local._tree import Tree, failure, identity
+from saga_overlay_backends.local._tree import Explained, Tree, failure, identity
 from saga_overlay_backends.local._workbench import Workbench
+
+#: More slots than this are deleted in parallel instead.
+_REAPED_AT_MOST: Final = 3
 
 
 class LocalSession(Session):
@@ -45,6 +49,9 @@ class LocalSession(Session):
         self._space = bench.space
         self._journal = journal
         self._prepared: list[Place] = []
+        #: Descriptors that keep deleted files alive until the reaper closes them.
+        self._deleted: list[int] = []
+        self._finished = False
         self._closed = False
 
     def resume(self) -> None:
@@ -61,18 +68,21 @@ class LocalSession(Session):
         return Renames.probe(slot(0), slot(1), slot(2), durable=self._bench.durable)
 
     def claim(self, record: bytes) -> None:
-        with self._errors("write to", STATE_DIRECTORY):
+        with Explained("write to", STATE_DIRECTORY):
             self._journal.append(CLAIM, record)
 
     def withdraw(self) -> None:
-        with self._errors("write to", STATE_DIRECTORY):
+        with Explained("write to", STATE_DIRECTORY):
             self._journal.clear()
 
     def create_slot(self, slot: int, path: str) -> BinaryIO:
         # Not through the pinned tree: unclaimed, these directories may still come and go.
-        with self._errors("stage", path), Tree(os.dup(self._bench.tree.root)) as tree:
-            place = self._space.slot(slot, create=True)
-            return open(metadata.create_in(tree.nearest(path), place), "wb")
+        try:
+            with Tree(os.dup(self._bench.tree.root)) as tree:
+                place = self._space.slot(slot, create=True)
+                return open(metadata.create_in(tree.nearest(path), place), "wb")
+        except OSError as error:
+            raise self._explain("stage", path, error) from error
 
     def open_slot(self, slot: int) -> BinaryIO:
         return open(self._space.slot(slot).open(), "rb")
@@ -94,7 +104,7 @@ class LocalSession(Session):
     def log(self, record: bytes) -> None:
         """The first barrier: the staged files, the journal, and the directories that name them."""
         space, journal = self._space, self._journal
-        with self._errors("write to", STATE_DIRECTORY):
+        with Explained("write to", STATE_DIRECTORY):
             journal.append(RECORD, record)
             if self._bench.durable:
                 names = space.directories() if self._prepared or not space.sealed else []
@@ -113,7 +123,7 @@ class LocalSession(Session):
             except OSError as error:
                 raise self._explain("change", operation.path, error) from error
             tick()
-        with self._errors("flush", ""):
+        with Explained("flush", ""):
             nested = bench.durable and any(bench.dirty_directories)
             if nested and len(transactions(self._space.state)) > 1:
                 # Another transaction may have made one of the parents, and not flushed it yet.
@@ -124,7 +134,7 @@ class LocalSession(Session):
     def verify(self, operations: Sequence[Operation]) -> None:
         if not operations:
             return
-        with self._errors("check", ""):
+        with Explained("check", ""):
             self._check_root()
             if moved := self._bench.tree.moved():
                 raise ConflictError(ConflictReason.PARENT_CHANGED, moved)
@@ -135,7 +145,7 @@ class LocalSession(Session):
     def decide(self, round: int, verdict: Verdict) -> Verdict:
         """The third barrier. An abort needs no record: only the holder of the lock can commit."""
         journal = self._journal
-        with self._errors("record the decision in", STATE_DIRECTORY):
+        with Explained("record the decision in", STATE_DIRECTORY):
             journal.settle()
             if verdict is Verdict.ABORT and round >= len(journal.verdicts):
                 # With the record, recovery need not ask the step again.
@@ -150,31 +160,33 @@ class LocalSession(Session):
 
     def observe(self, operation: Operation) -> Observation:
         self._bench.tree.following = True
-        with self._errors("check", operation.path):
+        with Explained("check", operation.path):
             return backward.observe(self._bench, operation)
 
     def revert(self, operation: Operation) -> None:
-        with self._errors("restore", operation.path):
+        with Explained("restore", operation.path):
             backward.revert(self._bench, operation)
 
     def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
-        with self._errors("resolve", operation.path):
+        with Explained("resolve", operation.path):
             kept = (backward.restore if restore else backward.keep_current)(self._bench, operation)
         return None if kept is None else self._kept(operation.path, kept)
 
     def flush(self) -> None:
-        with self._errors("flush", ""):
+        with Explained("flush", ""):
             self._bench.flush()
 
     def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
         bench, space = self._bench, self._space
-        with self._errors("clean up", STATE_DIRECTORY):
+        with Explained("clean up", STATE_DIRECTORY):
             kept = [
                 self._kept(op.path, space.keep(space.slot(op.slot), str(op.slot)))
                 for op in operations
                 if backward.is_stray(bench, op, committed=committed)
             ]
             endings = space.endings()
+            if committed and len(operations) <= _REAPED_AT_MOST:
+                self._hold_small_slots(operations)
             if not committed:
                 # The slots are the evidence that a rollback goes by. So that none is repeated on
                 # half of it, the journal is emptied before the first of them is deleted.
@@ -189,10 +201,11 @@ class LocalSession(Session):
             if bench.tried is None:
                 space.delete_artifact()
             space.journal.unlink()
+            self._finished = True
         return kept
 
     def set_aside(self) -> Kept:
-        with self._errors("set aside a journal in", STATE_DIRECTORY):
+        with Explained("set aside a journal in", STATE_DIRECTORY):
             self._space.delete_artifact()
             return self._kept(STATE_DIRECTORY, self._space.keep_all())
 
@@ -208,9 +221,20 @@ class LocalSession(Session):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            with contextlib.ExitStack() as stack:
-                for part in (self._bench.tree, self._space, self._journal):
-                    stack.callback(part.close)
+            try:
+                self._journal.close(self._deleted.append if self._finished else os.close)
+            finally:
+                self._space.close()
+                self._bench.tree.close()
+                self._root.reaper.close(self._deleted)
+
+    def _hold_small_slots(self, operations: Sequence[Operation]) -> None:
+        """A large file is not held, so that its space is free when the commit returns."""
+        for operation in operations:
+            content = operation.after if operation.action is Action.APPEND else operation.before
+            if 0 < content.size <= CHUNK:
+                with contextlib.suppress(OSError):
+                    self._deleted.append(self._space.slot(operation.slot).open())
 
     def _check_root(self) -> None:
         state = Place(self._bench.tree.root, STATE_DIRECTORY).stat()
@@ -226,13 +250,6 @@ class LocalSession(Session):
         if error.errno == errno.EXDEV:
             return self._bench.tree.crossing(path)
         return failure(doing, path, error)
-
-    @contextlib.contextmanager
-    def _errors(self, doing: str, path: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._explain(doing, path, error) from error
 
 
 def _flush(what: Place | int) -> None:

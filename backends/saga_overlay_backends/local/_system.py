@@ -7,7 +7,7 @@ import fcntl
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Final, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
@@ -170,3 +170,34 @@ def each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
     for future in futures:
         future.result()
     return None
+
+
+class Reaper:
+    """Closes deleted files in the background.
+
+    The last close frees a file's blocks, which with the ``discard`` mount option takes as long as
+    a flush. The names are gone by then, so nothing depends on it but an unmount.
+    """
+
+    def __init__(self) -> None:
+        self._closing: set[Future[None]] = set()
+        self._process = os.getpid()
+
+    def close(self, descriptors: list[int]) -> None:
+        def run() -> None:
+            while descriptors:
+                with contextlib.suppress(OSError, IndexError):
+                    os.close(descriptors.pop())
+
+        if descriptors:
+            try:
+                future = _pool.submit(run)
+            except RuntimeError:
+                return run()
+            self._closing.add(future)
+            future.add_done_callback(self._closing.discard)
+        return None
+
+    def wait(self) -> None:
+        if self._process == os.getpid():  # A forked child does not have the threads.
+            wait(self._closing.copy())

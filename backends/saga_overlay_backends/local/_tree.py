@@ -12,6 +12,7 @@ from saga_overlay.backend import (
     ConflictReason,
     InvalidInputError,
     Kind,
+    NotFoundError,
     StorageError,
     ancestors,
     is_reserved,
@@ -40,6 +41,21 @@ def failure(doing: str, path: str, error: OSError) -> StorageError:
     return StorageError(f"cannot {doing} {path or '.'!r}: {error.strerror or error}; {advice}")
 
 
+class Explained:
+    """Turns an ``OSError`` in its block into one that says what was being done, and to what."""
+
+    def __init__(self, doing: str, path: str) -> None:
+        self._doing = doing
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, NotFoundError):
+            raise failure(self._doing, self._path, error) from error
+
+
 class Tree:
     """Owns a root descriptor and a few below it. Each stays valid until a few more are opened."""
 
@@ -54,12 +70,9 @@ class Tree:
         self.close()
 
     def close(self) -> None:
-        self.forget("")
+        while self._open:
+            os.close(self._open.popitem()[1])
         os.close(self.root)
-
-    def forget(self, prefix: str) -> None:
-        for path in [path for path in self._open if is_within(path, prefix)]:
-            os.close(self._open.pop(path))
 
     def place(self, path: str) -> Place:
         parent, _, name = path.rpartition("/")
@@ -136,13 +149,13 @@ class PinnedTree(Tree):
         self.pins: dict[str, Identity] = {}
         #: For a rollback: go after a directory that was renamed, rather than report it.
         self.following = False
-        self._device = os.fstat(root).st_dev
         self._elsewhere: dict[Identity, str] | None = None
 
     def unpin(self, path: str) -> None:
         """The transaction itself removes this directory, which has none below it."""
         self.pins.pop(path, None)
-        self.forget(path)
+        for inner in [inner for inner in self._open if is_within(inner, path)]:
+            os.close(self._open.pop(inner))
 
     def moved(self) -> list[str]:
         """The pinned directories whose names now lead somewhere else."""
@@ -175,7 +188,7 @@ class PinnedTree(Tree):
             return self._lost(path, pinned)
         try:
             found = identity(os.fstat(descriptor))
-            if found[0] != self._device and not self.following:
+            if found[0] != os.fstat(self.root).st_dev and not self.following:
                 raise self.crossing(path)
         except BaseException:
             os.close(descriptor)
