@@ -16,7 +16,7 @@ from saga_overlay._engine.interrupts import io, io_regardless
 from saga_overlay._engine.monitor import Monitor
 from saga_overlay._engine.recovery import Recoverer
 from saga_overlay._engine.turnstile import Turnstile
-from saga_overlay._model.errors import InvalidInputError, UnsupportedError
+from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError, UnsupportedError
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.results import Capabilities, Commit
 from saga_overlay._model.steps import Step
@@ -82,8 +82,15 @@ async def open_store(
                 "use other storage, or see what this one can do with 'saga-overlay doctor'"
             )
         yield store
-    finally:
-        await store.aclose()
+    except BaseException as error:
+        try:
+            await store.aclose()
+        except BaseException:
+            # A cancellation that is noticed while closing must not hide a failed rollback.
+            if not BaseExceptionGroup("", [error]).subgroup(RecoveryRequiredError):
+                raise
+        raise
+    await store.aclose()
 
 
 @contextlib.asynccontextmanager

@@ -36,15 +36,16 @@ class Root:
     @property
     def location(self) -> str:
         """Where the root is now."""
-        if not self.has_moved():
-            return self.path
+        with contextlib.suppress(OSError):
+            if not self.has_moved():
+                return self.path
         with self._lock:
             return system.path_of(self._descriptor) or self.path
 
     def has_moved(self) -> bool:
         try:
             return identity(os.stat(self.path)) != self._identity
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError):
             return True
 
     def descriptor(self) -> int:
