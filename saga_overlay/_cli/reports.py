@@ -86,7 +86,7 @@ def recovered(reports: Sequence[so.RecoveryReport]) -> Report:
         *(f"{id}: committed" for id in fields["committed"]),
         *(f"{id}: rolled back" for id in fields["rolled_back"]),
         *(
-            f"another version of {kept.path!r} is kept at {kept.location}"
+            f"what was set aside of {kept.path!r} is kept at {kept.location}"
             for kept in fields["kept"]
         ),
         *(line for item in fields["unresolved"] for line in _pending(item)),

@@ -186,7 +186,7 @@ class Driver:
             ) from cause
         if outcome.committed and isinstance(cause, Exception):
             log.warning("transaction %s committed in spite of %s", self.id, type(cause).__name__)
-        return outcome.committed
+        return bool(outcome.committed)
 
     def release(self) -> None:
         """Let the next transaction of this store have its turn."""

@@ -65,7 +65,7 @@ class Recoverer:
             raise ConflictError(
                 ConflictReason.BUSY, Footprint.of(claimants[0]).paths, f"{id} is still running"
             )
-        settled: dict[bool, list[str]] = {True: [], False: []}
+        settled: dict[bool | None, list[str]] = {True: [], False: [], None: []}
         unresolved: list[Pending] = []
         kept: list[Kept] = []
         for claimant in sorted(claimants, key=lambda claimant: claimant.id, reverse=True):
@@ -113,27 +113,30 @@ class Recoverer:
         resolve: Resolve | None = None,
         named: bool = False,
     ) -> Outcome | None:
-        shield = Shield()
-        outcome = None
+        shield, session = Shield(), None
         try:
-            if session := await shield.io(lambda: self.backend.adopt(id)):
-                try:
-                    outcome = await self._run(id, session, monitor, shield, explicit, resolve)
-                except JournalError as error:
-                    if named and resolve == "keep-current" and not error.newer:
-                        outcome = Outcome(kept=[await shield.io(session.set_aside)])
-                    else:
-                        refusal = self._refusal(id, error)
-                        saved = await shield.io(lambda: artifacts.save(refusal, None))
-                        outcome = Outcome(recovery=saved)
-                finally:
-                    await shield.io(lambda: release(session))
-                if outcome.recovery is None:
-                    await shield.io(lambda: artifacts.forget(id))
-                    log.info("recovered %s: %s", id, "committed" if outcome.committed else "undone")
+            try:
+                session = await shield.io(lambda: self.backend.adopt(id))
+                if session is None:
+                    return None
+                outcome = await self._run(id, session, monitor, shield, explicit, resolve)
+            except JournalError as error:
+                if session and named and resolve == "keep-current" and not error.newer:
+                    outcome = Outcome(committed=None, kept=[await shield.io(session.set_aside)])
+                else:
+                    refusal = self._refusal(id, error)
+                    outcome = Outcome(
+                        recovery=await shield.io(lambda: artifacts.save(refusal, None))
+                    )
+            finally:
+                if session is not None:
+                    await shield.io(functools.partial(release, session))
+            if outcome.recovery is None:
+                await shield.io(lambda: artifacts.forget(id))
+                log.info("recovered transaction %s; committed: %s", id, outcome.committed)
+            return outcome
         finally:
             shield.reraise()
-        return outcome
 
     async def _run(
         self,

@@ -37,7 +37,8 @@ _NEEDS_A_PERSON: Final = {
 class Outcome:
     """How a transaction ended. With a ``recovery`` it has not."""
 
-    committed: bool = False
+    #: ``None`` if its journal was set aside, and the files left as they were.
+    committed: bool | None = False
     recovery: Recovery | None = None
     kept: Sequence[Kept] = ()
     #: Why the slots or the journal are still there, though the files are settled.

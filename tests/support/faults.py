@@ -134,7 +134,7 @@ class Fault:
                     os.close(result)
                 elif hasattr(result, "close"):
                     result.close()
-        fail()
+        return fail()
 
 
 def fail(code=errno.EIO):

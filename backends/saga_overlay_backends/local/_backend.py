@@ -7,6 +7,7 @@ import errno
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, final
 
@@ -75,14 +76,26 @@ class LocalBackend(Backend):
         with Explained("open", path):
             self._root = Root(path, create=create and not read_only, durable=durable)
         self._durable = durable
-        self._renames: Renames | None = None
+        self._read_only = read_only
+        self._renames = Renames(durable)
         self.capabilities = Capabilities()
-        if not read_only:
+        if read_only:
+            return
+        self.capabilities = Capabilities(
+            atomic_write=True,
+            conditional_write=True,
+            conditional_delete=True,
+            native_append=True,
+            durable=durable,
+        )
+        with contextlib.ExitStack() as on_failure, self._writing():
+            on_failure.callback(self.close)
             try:
                 self._probe()
-            except BaseException:
-                self.close()
-                raise
+            except OSError as error:
+                if error.errno not in system.NO_SPACE:
+                    raise
+            on_failure.pop_all()
 
     @property
     def location(self) -> str:
@@ -126,6 +139,8 @@ class LocalBackend(Backend):
 
     def begin(self, id: str) -> Session:
         with self._writing():
+            if not self._renames.probed:
+                self._probe()
             session = self._session(id, adopting=False)
         assert session is not None
         return session
@@ -140,7 +155,7 @@ class LocalBackend(Backend):
                 return []
             found = (
                 _claimant(state, id, endings)
-                for id, endings in transactions(state).items()
+                for id, endings in transactions(os.listdir(state)).items()
                 if id != besides
             )
             return [claimant for claimant in found if claimant is not None]
@@ -149,10 +164,10 @@ class LocalBackend(Backend):
         with self._state() as state:
             if state is None:
                 return Journal()
-            sealed = sealed_length(transactions(state).get(id, ()))
+            sealed = sealed_length(transactions(os.listdir(state)).get(id, ()))
             data, origin = b"", b""
             try:
-                with opened(Place(state, f"{id}.journal")) as descriptor:
+                with journal_format.reading(Place(state, f"{id}.journal")) as descriptor:
                     data = journal_format.read(descriptor)
                     origin = journal_format.origin_of(state, descriptor)
             except FileNotFoundError:
@@ -204,27 +219,18 @@ class LocalBackend(Backend):
 
     def _probe(self) -> None:
         """Runs as a transaction, so that a crash leaves nothing that recovery does not sweep."""
-        self._renames = Renames(exchanges=False, refuses_to_replace=False, durable=self._durable)
-        with self._writing():
-            session = self._session(secrets.token_hex(12), adopting=False)
-            assert session is not None
-            with contextlib.closing(session):
-                try:
-                    self._renames = session.probe()
-                finally:
-                    with contextlib.suppress(StorageError):
-                        session.finish((), committed=True)
-        self.capabilities = Capabilities(
-            atomic_exchange=self._renames.exchanges,
-            atomic_write=True,
-            conditional_write=True,
-            conditional_delete=True,
-            native_append=True,
-            durable=self._durable,
-        )
+        session = self._session(secrets.token_hex(12), adopting=False)
+        assert session is not None
+        with contextlib.closing(session):
+            try:
+                self._renames = session.probe()
+            finally:
+                with contextlib.suppress(StorageError):
+                    session.finish((), committed=True)
+        self.capabilities = replace(self.capabilities, atomic_exchange=self._renames.exchanges)
 
     def _session(self, id: str, *, adopting: bool) -> LocalSession | None:
-        if self._renames is None:
+        if self._read_only:
             raise UnsupportedError(f"{self.location!r} was opened read-only; open it for writing")
         state = self._root.state(create=not adopting)
         if state is None:
@@ -271,7 +277,7 @@ class LocalBackend(Backend):
 def _claimant(state: int, id: str, endings: list[str]) -> Claimant | None:
     live, contents = False, Contents()
     try:
-        with opened(Place(state, f"{id}.journal")) as descriptor:
+        with journal_format.reading(Place(state, f"{id}.journal")) as descriptor:
             live = journal_format.is_locked(descriptor)
             # A live owner may be half way through a claim. It looks at ours once it has finished.
             contents = journal_format.parse(journal_format.read(descriptor))

@@ -80,9 +80,8 @@ def revert(bench: Workbench, operation: Operation) -> None:
     else:
         if action is Action.REPLACE:
             bench.renames.swap_now(slot, target)
-        else:
-            slot.unlink()
-            target.rename(slot)
+        elif not _take_back(bench, operation, slot, target):
+            return
         # Someone may have written since the observation. If so, their version goes back.
         if not _is(bench, entries.describe(slot), operation.after, operation.before):
             (bench.renames.swap_now if action is Action.REPLACE else bench.renames.move)(
@@ -235,18 +234,33 @@ def _restore_append(bench: Workbench, operation: Operation) -> str:
     return kept
 
 
+def _take_back(bench: Workbench, operation: Operation, slot: Place, target: Place) -> bool:
+    """Move a created file to its slot. False if it had to be deleted where it was."""
+    slot.unlink()
+    try:
+        target.rename(slot)
+    except OSError as error:
+        # A full XFS has no room even for a name.
+        if error.errno not in system.NO_SPACE:
+            raise
+        if not _is(bench, entries.describe(target), operation.after, operation.before):
+            raise _contested(operation.path) from None
+        target.unlink()
+        return False
+    return True
+
+
 def _remove_if_empty(bench: Workbench, path: str, target: Place) -> None:
     status, pinned = target.stat(), bench.tree.pins.get(path)
     if status is None or pinned not in (None, identity(status)):
         return
+    bench.tree.unpin(path)
     try:
         os.rmdir(target.name, dir_fd=target.directory)
     except OSError as error:
         # Whatever is in it is someone else's, or is reported by its own operation.
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
             raise
-    else:
-        bench.tree.unpin(path)
 
 
 def _contested(path: str) -> ConflictError:

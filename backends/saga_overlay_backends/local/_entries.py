@@ -43,10 +43,14 @@ def same_inode(one: Entry, other: Entry) -> bool:
     return one.version.partition(":")[0] == other.version.partition(":")[0]
 
 
-def untouched(status: os.stat_result, entry: Entry) -> bool:
-    """Whether ``stat`` shows no change at all. An inode's other names move its ctime too."""
+def untouched(status: os.stat_result, entry: Entry, in_place: bool) -> bool:
+    """Whether ``stat`` shows no change.
+
+    Only the ctime shows new attributes, which a change in place cannot lose. It also moves when
+    another name of the inode is changed.
+    """
     expected = signature(status)
-    if status.st_nlink > 1 or entry.shared:
+    if in_place or status.st_nlink > 1 or entry.shared:
         return entry.version.startswith(expected)
     return entry.version.removesuffix(_RACY) == f"{expected}{status.st_ctime_ns}"
 

@@ -51,6 +51,13 @@ def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
     memo = str(offset)
     if action is Action.APPEND:
         with opened(bench.tree.place(path), os.O_RDWR) as target:
+            if system.mount_of(target) != system.mount_of(bench.tree.root):
+                code = (
+                    errno.EBUSY
+                    if system.mount_of(directory) != system.mount_of(target)
+                    else errno.EXDEV
+                )
+                raise OSError(code, os.strerror(code))
             memo += ":" + appends.anchor(target, operation.before.size)
     elif action is Action.REPLACE:
         bench.renames.hold(slot, bench.tree.place(path))
@@ -74,7 +81,7 @@ def publish(bench: Workbench, operation: Operation) -> None:
     slot = bench.space.slot(operation.slot)
     if before.kind is Kind.FILE:
         status = target.stat()
-        if status is None or not entries.untouched(status, before):
+        if status is None or not entries.untouched(status, before, action is Action.APPEND):
             raise _drift(path)
     assert bench.tried is not None
     bench.tried[operation.slot] = time.time_ns()
@@ -193,7 +200,7 @@ def _remove_directory(bench: Workbench, path: str, slot: Place, target: Place) -
                     system.flush(slot.directory)
             os.rmdir(target.name, dir_fd=target.directory)
         else:
-            if os.listdir(directory):
+            if system.names_in(directory):
                 raise _drift(path)
     bench.tree.unpin(path)
     bench.dirty_directories.discard(path)

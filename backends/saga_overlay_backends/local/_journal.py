@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import stat
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -60,6 +61,24 @@ def _checksum(body: bytes, offset: int) -> bytes:
 def _line(kind: bytes, payload: bytes, offset: int) -> bytes:
     body = b"%s %s" % (kind, payload)
     return b"%s %s\n" % (_checksum(body, offset), body)
+
+
+def _open(place: Place, flags: int) -> int:
+    try:
+        return place.open(flags)
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.EISDIR, errno.ENXIO):
+            raise JournalError("it is not a regular file") from None
+        raise
+
+
+@contextlib.contextmanager
+def reading(place: Place) -> Iterator[int]:
+    descriptor = _open(place, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def read(descriptor: int) -> bytes:
@@ -158,7 +177,7 @@ class JournalFile:
     @classmethod
     def take_over(cls, place: Place, durable: bool, *, create: bool) -> JournalFile | None:
         try:
-            journal = cls(place.open(os.O_RDWR | os.O_CREAT * create), durable)
+            journal = cls(_open(place, os.O_RDWR | os.O_CREAT * create), durable)
         except FileNotFoundError:
             return None
         try:

@@ -13,9 +13,11 @@ from saga_overlay_backends.local._system import EXCHANGE, NOREPLACE, UNSUPPORTED
 
 @dataclass(frozen=True)
 class Renames:
-    exchanges: bool
-    refuses_to_replace: bool
     durable: bool
+    exchanges: bool = False
+    refuses_to_replace: bool = False
+    #: A full disk has no room for the probe. Recovery must work there, and finds out as it goes.
+    probed: bool = False
 
     @classmethod
     def probe(cls, one: Place, other: Place, spare: Place, *, durable: bool) -> "Renames":
@@ -38,7 +40,7 @@ class Renames:
                     "this file system has neither atomic exchange nor hard links, "
                     "so no file on it can be replaced safely; use another"
                 ) from error
-        return cls(exchanges, exclusive, durable)
+        return cls(durable, exchanges, exclusive, probed=True)
 
     def hold(self, slot: Place, target: Place) -> None:
         """Get ready for :meth:`swap`. The slot's directory must be flushed before that."""
@@ -58,6 +60,8 @@ class Renames:
         held(slot).rename(slot)
 
     def swap_now(self, slot: Place, target: Place) -> None:
+        if not self.probed and _works(EXCHANGE, slot, target):
+            return
         self.hold(slot, target)
         if self.durable and not self.exchanges:
             system.flush(slot.directory)
@@ -67,6 +71,8 @@ class Renames:
         """Rename, or raise :class:`FileExistsError`."""
         if self.refuses_to_replace:
             system.rename_with(NOREPLACE, source, target)
+        elif not self.probed and _works(NOREPLACE, source, target):
+            return
         elif (status := source.stat()) and stat.S_ISDIR(status.st_mode):
             # At worst this replaces an empty directory.
             source.rename(target)

@@ -125,7 +125,7 @@ class LocalSession(Session):
             tick()
         with Explained("flush", ""):
             nested = bench.durable and any(bench.dirty_directories)
-            if nested and len(transactions(self._space.state)) > 1:
+            if nested and len(transactions(system.names_in(self._space.state))) > 1:
                 # Another transaction may have made one of the parents, and not flushed it yet.
                 for directory in list(bench.dirty_directories):
                     bench.dirty_directories.update(ancestors(directory))

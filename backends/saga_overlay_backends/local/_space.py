@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from saga_overlay.backend import STATE_DIRECTORY
-from saga_overlay_backends.local._system import DIRECTORY, Place, each, flush
+from saga_overlay_backends.local._system import DIRECTORY, Place, each, flush, names_in
 
 ARTIFACTS: Final = "recovery"
 KEPT: Final = "kept"
@@ -22,10 +22,10 @@ _SLOTS_BESIDE_JOURNAL: Final = 16
 _NAME: Final = re.compile(r"([0-9a-f]{24})\.(journal|slots|sealed-\d{1,18}|\d+(?:\.held)?)")
 
 
-def transactions(state: int) -> dict[str, list[str]]:
-    """The endings of each transaction's names, by its id."""
+def transactions(names: Iterable[str]) -> dict[str, list[str]]:
+    """The endings of each transaction's names in the state directory, by its id."""
     found: dict[str, list[str]] = {}
-    for name in os.listdir(state):
+    for name in names:
         if match := _NAME.fullmatch(name):
             found.setdefault(match[1], []).append(match[2])
     return found
@@ -102,7 +102,7 @@ class Space:
 
     def endings(self) -> list[str]:
         start = f"{self.id}."
-        return [name[len(start) :] for name in os.listdir(self.state) if name.startswith(start)]
+        return [name[len(start) :] for name in names_in(self.state) if name.startswith(start)]
 
     def unseal(self, endings: Iterable[str]) -> None:
         for ending in endings:
@@ -136,7 +136,7 @@ class Space:
         if "slots" in endings:
             directory = self.slot(_SLOTS_BESIDE_JOURNAL).directory
             if directory != self.state:
-                places += [Place(directory, name) for name in os.listdir(directory)]
+                places += [Place(directory, name) for name in names_in(directory)]
         each(_delete, places)
         if "slots" in endings:
             os.rmdir(self._many.name, dir_fd=self.state)

@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 SAFELY: Final = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 DIRECTORY: Final = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 UNSUPPORTED: Final = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+NO_SPACE: Final = {errno.ENOSPC, errno.EDQUOT}
 THREADS: Final = 16
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -85,6 +86,12 @@ def opened(place: Place, flags: int = os.O_RDONLY) -> Iterator[int]:
         os.close(descriptor)
 
 
+def names_in(directory: int) -> list[str]:
+    """Through a new descriptor: btrfs lists only what was there when one was opened."""
+    with opened(Place(directory, "."), DIRECTORY) as fresh:
+        return os.listdir(fresh)
+
+
 def rename_with(flag: int, source: Place, target: Place) -> None:
     """``renameat2`` with :data:`EXCHANGE` or :data:`NOREPLACE`."""
     if _rename is None:
@@ -138,13 +145,13 @@ def path_of(descriptor: int) -> str | None:
 
 
 def mount_of(descriptor: int) -> object:
-    """Equal for two descriptors on one mount. A bind mount has its source's device number."""
+    """Tells mounts apart, on Linux. The device number does not: a bind mount has its source's."""
     try:
         with open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
             mount = [line for line in info if line.startswith(b"mnt_id:")]
     except OSError:
         mount = []
-    return os.fstat(descriptor).st_dev, mount
+    return mount
 
 
 def each(work: Callable[[_T], object], items: Sequence[_T]) -> None:

@@ -166,12 +166,13 @@ class PinnedTree(Tree):
 
     def crossing(self, path: str) -> InvalidInputError:
         """The error for a path that no rename from the state directory can reach."""
-        own = mount_of(self.root)
+        own = os.fstat(self.root).st_dev, mount_of(self.root)
         with Tree(os.dup(self.root)) as fresh:
             mounts = [
                 parent
                 for parent in (path, *ancestors(path))
-                if _identify(fresh, parent) and mount_of(fresh.directory(parent)) != own
+                if (found := _identify(fresh, parent))
+                and (found[0], mount_of(fresh.directory(parent))) != own
             ]
         mount = mounts[-1] if mounts else path.rpartition("/")[0]
         return InvalidInputError(

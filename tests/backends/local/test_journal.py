@@ -1,0 +1,130 @@
+"""A journal is untrusted input."""
+
+import os
+import zlib
+
+import pytest
+
+import saga_overlay as so
+from saga_overlay import sync
+from saga_overlay._model import limits
+from tests.support.processes import cli, crash
+from tests.support.trees import Disk, exactly
+
+OLD = {"aaaa": b"old a", "bbbb": b"old b"}
+
+
+@pytest.fixture
+def crashed(disk):
+    disk.fill(OLD)
+    crash(disk.root, lambda tx: [tx.write(path, b"new") for path in OLD])
+    return disk
+
+
+def forge(old, new):
+    """An edit by someone who gets the checksums right."""
+
+    def edit(data):
+        assert old in data and len(old) == len(new)
+        header, *lines = data.replace(old, new).splitlines()
+        forged = header + b"\n"
+        for line in lines:
+            forged += b"%08x %s\n" % (zlib.crc32(line[9:], len(forged)), line[9:])
+        return forged
+
+    return edit
+
+
+DAMAGE = {
+    "cut-in-half": (lambda data: data[: len(data) // 2], "cut off"),
+    "cut-at-a-line": (lambda data: data[: data.rindex(b"\n", 0, -1) + 1], "cut off"),
+    "emptied": (lambda data: b"", "cut off"),
+    "edited": (lambda data: data.replace(b'"path":"aaaa"', b'"path":"bbbb"'), "edited"),
+    "crlf": (lambda data: data.replace(b"\n", b"\r\n"), "edited"),
+    "newer": (lambda data: data.replace(b"format 1", b"format 2"), "format 2.*upgrade"),
+    "newer-record": (forge(b'"batch","format":1', b'"batch","format":7'), "format 7.*upgrade"),
+    "escapes": (forge(b'"path":"aaaa"', b'"path":"../a"'), r"'\.\.'"),
+    "absolute": (forge(b'"path":"aaaa"', b'"path":"/a/a"'), "absolute"),
+    "shared-slot": (forge(b'"slot":1', b'"slot":0'), "no sense"),
+    "unknown-action": (forge(b'"replace"', b'"execute"'), "malformed"),
+}
+
+
+def assert_refused(disk, cause):
+    before = exactly(disk.root), exactly(disk.root / ".saga")
+    with sync.open_store(disk.root) as store:
+        with pytest.raises(so.RecoveryRequiredError, match=cause), store.transaction() as tx:
+            tx.write("aaaa", b"x")
+        assert [item.state for item in store.pending()] == ["damaged"]
+        assert [item.state for item in store.recover(resolve="keep-current").unresolved] == [
+            "damaged"
+        ]
+    assert (exactly(disk.root), exactly(disk.root / ".saga")) == before
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_journal_is_refused_and_nothing_changes(crashed, damage):
+    edit, cause = DAMAGE[damage]
+    journal = crashed.journal()
+    intact = journal.read_bytes()
+    journal.write_bytes(edit(intact))
+    assert_refused(crashed, cause)
+    journal.write_bytes(intact)
+    with sync.open_store(crashed.root) as store:
+        assert len(store.recover().rolled_back) == 1
+    assert crashed.files() == OLD
+
+
+def test_no_cut_and_no_flipped_bit_goes_unnoticed(crashed):
+    journal = crashed.journal()
+    intact = journal.read_bytes()
+    with sync.open_store(crashed.root) as store:
+        for n in range(len(intact)):
+            for data in (intact[:n], intact[:n] + bytes([intact[n] ^ 1]) + intact[n + 1 :]):
+                journal.write_bytes(data)
+                assert [item.state for item in store.pending()] == ["damaged"], n
+
+
+def test_an_oversized_journal_is_refused_without_being_read(crashed):
+    os.truncate(crashed.journal(), limits.JOURNAL_BYTES + 1)
+    done = cli("recover", crashed.root)
+    assert (done.returncode, "larger than" in done.stdout) == (4, True)
+
+
+@pytest.mark.parametrize("instead", [None, os.mkfifo, os.mkdir, lambda path: os.symlink("x", path)])
+def test_backups_whose_journal_is_gone_are_not_swept(crashed, instead):
+    journal = crashed.journal()
+    journal.unlink()
+    if instead:
+        instead(journal)
+    with sync.open_store(crashed.root) as store:
+        assert [item.state for item in store.recover().unresolved] == ["damaged"]
+    assert set(OLD.values()) <= set(Disk(crashed.root / ".saga").files().values())
+
+
+def test_a_torn_tail_is_what_a_crash_leaves_and_is_ignored(crashed):
+    with crashed.journal().open("ab") as file:
+        file.write(b"0badf00d verdict comm")
+    with sync.open_store(crashed.root) as store:
+        assert len(store.recover().rolled_back) == 1
+    assert crashed.files() == OLD
+
+
+@pytest.mark.parametrize(("damage", "settled"), [("edited", True), ("newer", False)])
+def test_a_person_can_set_a_damaged_journal_aside_but_not_a_newer_one(crashed, damage, settled):
+    journal = crashed.journal()
+    journal.write_bytes(DAMAGE[damage][0](journal.read_bytes()))
+    done = cli("recover", crashed.root, "--id", journal.stem, "--keep-current")
+    assert (done.returncode == 0, cli("status", crashed.root).returncode == 0) == (settled, settled)
+    assert "rolled back" not in done.stdout
+    assert set(crashed.files().values()) == {b"new"}
+    assert set(OLD.values()) <= set(Disk(crashed.root / ".saga").files().values())
+
+
+def test_a_tail_that_a_power_cut_zeroed_is_still_ours(disk):
+    disk.fill({"log": b"1\n"})
+    crash(disk.root, lambda tx: tx.append("log", b"section\n"))
+    disk.fill({"log": b"1\nse\0\0\0"})
+    with sync.open_store(disk.root) as store:
+        assert len(store.recover().rolled_back) == 1
+    assert disk.files() == {"log": b"1\n"}

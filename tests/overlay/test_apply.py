@@ -1,0 +1,185 @@
+import hashlib
+import os
+import shutil
+
+import anyio
+import pytest
+
+import saga_overlay as so
+from saga_overlay import sync
+from saga_overlay._overlay import source as source_module
+from tests.support.loops import on_both_loops
+from tests.support.trees import exactly, fill
+
+ONE = {"x": b"1", "y": b"1", "a": b"file", "b/inner/file": b"1", "same": b"s"}
+TWO = {"x": b"2", "a/child": b"2", "b": b"file", "same": b"s"}
+
+
+def under(prefix, files):
+    return {f"{prefix}/{path}": data for path, data in files.items()}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return fill(tmp_path / "source", TWO)
+
+
+def test_the_digest_follows_its_definition(tmp_path):
+    files = {"é": b"accent", "a/b": b"", "a.b": b"dot", "Z": b"upper"}
+    expected = hashlib.sha256()
+    for path in ("Z", "a.b", "a/b", "é"):
+        for piece in (path.encode(), files[path]):
+            expected.update(len(piece).to_bytes(8, "big") + piece)
+    assert sync.overlay_digest(fill(tmp_path, files)) == expected.hexdigest()
+
+
+@on_both_loops
+async def test_prune_makes_each_mirror_equal_to_the_source(storage, source):
+    storage.fill(under("m1", ONE) | under("m2", ONE) | {"m1x": b"outside"})
+    commit = await so.apply_overlay(source, storage.target, into=["m1", "m2"], prune=True)
+    assert storage.files() == under("m1", TWO) | under("m2", TWO) | {"m1x": b"outside"}
+    assert (commit.digest, commit.unchanged) == (await so.overlay_digest(source), 2)
+    again = await so.apply_overlay(source, storage.target, into=["m1", "m2"], prune=True)
+    assert (again.changes, again.unchanged) == ((), 8)
+
+
+def test_directories_go_and_a_rollback_gives_version_one_back(disk, source):
+    disk.fill(ONE | {"stale/deep/z": b"z"})
+    (disk.root / "stale").chmod(0o700)
+    before, inode = exactly(disk.root), (disk.root / "same").stat().st_ino
+    with sync.transaction(disk.root) as tx:
+        tx.apply_overlay(source, into=".", prune=True)
+        tx.publish()
+        assert exactly(disk.root) == exactly(source)
+        assert (disk.root / "same").stat().st_ino == inode
+        tx.rollback()
+    assert exactly(disk.root) == before
+
+
+def test_it_composes_with_what_is_staged(storage, source):
+    storage.fill({"in/same": b"s"})
+    with sync.transaction(storage.target) as tx:
+        for path in ("in/same", "in/extra", "in/kept.log", "out"):
+            tx.write(path, b"staged")
+        tx.apply_overlay(source, into="in", prune=True, exclude="*.log")
+        shutil.rmtree(source)
+        tx.append("in/x", b"!")
+    assert storage.files() == under("in", TWO | {"x": b"2!", "kept.log": b"staged"}) | {
+        "out": b"staged"
+    }
+
+
+def test_into_may_be_a_function(storage, source):
+    sync.apply_overlay(source, storage.target, into=lambda path: ["1", "2"] if path == "x" else [])
+    assert storage.files() == {"1": b"2", "2": b"2"}
+
+
+def test_only_the_executable_bit_travels(disk, tmp_path):
+    modes = {
+        "new-tool": (0o700, None),
+        "new": (0o600, None),
+        "gains": (0o777, 0o640),
+        "loses": (0o666, 0o755),
+    }
+    source = fill(tmp_path / "source", dict.fromkeys(modes, b"same"))
+    for name, (theirs, ours) in modes.items():
+        (source / name).chmod(theirs)
+        if ours:
+            disk.fill({name: b"same"})
+            (disk.root / name).chmod(ours)
+    sync.apply_overlay(source, disk.root)
+    assert [(disk.root / name).stat().st_mode & 0o777 for name in modes] == [
+        0o755,
+        0o644,
+        0o750,
+        0o644,
+    ]
+
+
+def test_litter_is_skipped_reported_and_can_be_brought_back(storage, source):
+    clean = sync.overlay_digest(source)
+    litter = [".DS_Store", ".x.swp", "a/._child", "new\nline/Thumbs.db", "x~"]
+    fill(source, dict.fromkeys([*litter, ".git/HEAD", ".saga/x"], b"litter"))
+    (source / ".#x").symlink_to("lock")
+    commit = sync.apply_overlay(source, storage.target)
+    assert (commit.digest, storage.files()) == (clean, TWO)
+    assert commit.skipped == tuple(sorted([*litter, ".git", ".saga", ".#x"]))
+    sync.apply_overlay(source, storage.target, exclude=["!*~"])
+    assert storage.files() == TWO | {"x~": b"litter"}
+
+
+def test_prune_spares_what_is_excluded_git_and_other_stores(storage, source):
+    spared = ["in/.git/HEAD", "in/sub/.git", "in/sub/.saga/x", "in/cache/y", "in/old/k.log"]
+    storage.fill(dict.fromkeys([*spared, "in/old/z", "in/sub/cache/y"], b"k"))
+    patterns = ["/cache/", "*.log", "!.git"]
+    sync.apply_overlay(source, storage.target, into="in", prune=True, exclude=patterns)
+    assert storage.files() == under("in", TWO) | dict.fromkeys(spared, b"k")
+
+
+def test_bad_input_is_refused_before_the_target_is_touched(tmp_path, source):
+    empty = fill(tmp_path / "empty", {".DS_Store": b""})
+    (linked := fill(tmp_path / "linked", TWO)).joinpath("link").symlink_to("x")
+    os.mkfifo(fill(tmp_path / "piped", TWO) / "pipe")
+    for folder, options, error, cause in [
+        (tmp_path / "missing", {}, so.NotFoundError, "missing"),
+        (source / "x", {}, so.InvalidInputError, "not a folder"),
+        (linked, {}, so.InvalidInputError, "link' is a symbolic link"),
+        (tmp_path / "piped", {}, so.InvalidInputError, "pipe' is a .*FIFO"),
+        (source, {"prune": True}, so.InvalidInputError, "needs into"),
+        (source, {"prune": True, "into": ["a", ""]}, so.InvalidInputError, "needs into"),
+        (source, {"prune": True, "into": str.upper}, so.InvalidInputError, "needs into"),
+        (empty, {"prune": True, "into": "."}, so.InvalidInputError, "no files"),
+        (source, {"into": "../out"}, so.InvalidInputError, r"'\.\.'"),
+        (source, {"into": lambda _: "one"}, so.InvalidInputError, "both go to"),
+        (source, {"exclude": [3]}, so.InvalidInputError, "exclude"),
+        (source, {"expect_digest": "0" * 64}, so.IntegrityError, "digest"),
+        (source, {"expect_digest": "0"}, so.InvalidInputError, "64 hex"),
+    ]:
+        with pytest.raises(error, match=cause):
+            sync.apply_overlay(folder, tmp_path / "target", **options)
+    assert not (tmp_path / "target").exists()
+
+
+def test_a_source_is_neither_pruned_away_nor_copied_into_itself(disk):
+    source = fill(disk.root / "incoming", TWO)
+    with pytest.raises(so.InvalidInputError, match="delete the source"):
+        sync.apply_overlay(source, disk.root, into=".", prune=True)
+    with pytest.raises(so.InvalidInputError, match="inside the source"):
+        sync.apply_overlay(source, disk.root, into="incoming/copy")
+    sync.apply_overlay(source, disk.root, into=".", prune=True, exclude="/incoming")
+    assert disk.files() == TWO | under("incoming", TWO)
+
+
+def test_a_link_in_the_target_is_refused_and_not_pruned(disk, source):
+    (disk.root / "link").symlink_to(source)
+    with pytest.raises(so.InvalidInputError, match="'link'"):
+        sync.apply_overlay(source, disk.root, into=".", prune=True)
+    assert set(exactly(disk.root)) == {"link"}
+
+
+@pytest.mark.parametrize("change", [lambda path: path.write_bytes(b"X"), os.unlink])
+def test_a_source_that_changes_after_it_was_hashed(storage, source, monkeypatch, change):
+    content = source_module.Overlay.content
+
+    def changing(overlay, file):
+        if file.path == "x":
+            change(source / "x")
+        return content(overlay, file)
+
+    approved = " SHA256:" + sync.overlay_digest(source).upper()
+    monkeypatch.setattr(source_module.Overlay, "content", changing)
+    with pytest.raises(so.IntegrityError, match="'x'"):
+        sync.apply_overlay(source, storage.target, expect_digest=approved)
+    assert storage.files() == {}
+
+
+@pytest.mark.asyncio
+async def test_rival_applies_queue(storage, tmp_path):
+    async def apply(folder):
+        for _ in range(5):
+            await so.apply_overlay(folder, storage.target, into=".", prune=True)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(apply, fill(tmp_path / "one", ONE))
+        group.start_soon(apply, fill(tmp_path / "two", TWO))
+    assert storage.files() in (ONE, TWO)
