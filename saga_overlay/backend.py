@@ -127,7 +127,7 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
     operation: Operation
     #: The content, unless it was written to the slot already.
     data: bytes | None = None
-    #: The stored file whose metadata the new one takes, if any.
+    #: The stored file or directory whose metadata the new one takes, if any.
     like: str | None = None
     #: The content is that file's too, so its modification time stays true.
     keep_time: bool = False

@@ -7,6 +7,7 @@ Ctrl-C cancels the call, waits for it to end, and is raised after that.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -84,6 +85,8 @@ class Transaction:
 
     def __init__(self, portal: Portal, tx: so.Transaction) -> None:
         self._portal, self._call, self._tx = portal, portal.call, tx
+        # A new thread does not inherit a savepoint, so joining one inside it would hang for ever.
+        tx._gate.patience = tx._driver.wait_timeout
 
     @property
     def id(self) -> str:
@@ -218,6 +221,8 @@ class Store:
         on_event: OnEvent = None,
     ) -> _T:
         """``fn`` runs in the calling thread."""
+        if inspect.iscoroutinefunction(fn):
+            raise so.InvalidInputError("run() here takes a plain function, not an async one")
         attempts = Retries(retries)
         while True:
             block = self._store._transaction(

@@ -19,7 +19,8 @@ from saga_overlay._api.view import View
 from saga_overlay._engine.content import Sink, chunks, open_local, require_file
 from saga_overlay._engine.driver import Driver
 from saga_overlay._engine.interrupts import io, io_regardless
-from saga_overlay._engine.workspace import Draft, Part, not_a_file
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._engine.workspace import Part, not_a_file
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.errors import (
     ConflictError,
@@ -83,7 +84,7 @@ class Files:
         data = await self.read(path)
         try:
             return data.decode(encoding)
-        except (UnicodeError, LookupError) as error:
+        except (UnicodeError, LookupError, TypeError) as error:
             raise InvalidInputError(
                 f"cannot decode {check_path(path)!r}: {error}; pass encoding=, or use read()"
             ) from None
@@ -129,9 +130,7 @@ class Files:
             name = check_path(path)
             part = await self._take(name, data)
             self._gate.check()
-            staged = self._workspace.staged
-            draft = staged.drafts.get(name, Draft(base=name)) or Draft()
-            staged.put(name, draft.plus(part))
+            self._workspace.staged.append(name, part)
 
     @must_be_awaited
     async def delete(
@@ -145,9 +144,10 @@ class Files:
         """Delete a file, or with ``recursive`` a directory and all that is in it."""
         async with self._gate:
             name, expected = check_path(path), _check_expect(expect)
-            if expected is not None:
-                await self._view.expect(name, expected)
-            kind = await self._kind(name)
+            # One look only: during a second, another task could stage something else.
+            kind = await (
+                self._kind(name) if expected is None else self._view.expect(name, expected)
+            )
             if kind is Kind.DIRECTORY and not recursive:
                 raise InvalidInputError(f"{name!r} is a directory; pass recursive=True")
             if kind is Kind.DIRECTORY:
@@ -159,7 +159,7 @@ class Files:
 
     @must_be_awaited
     async def move(self, src: PathArg, dst: PathArg, *, overwrite: bool = False) -> None:
-        """Move a file with its metadata, or all the files of a directory to a new one."""
+        """Move a file with its metadata, or a directory to a new name."""
         async with self._gate:
             source, target = check_path(src), check_path(dst)
             if is_within(target, source):
@@ -170,8 +170,7 @@ class Files:
             if kind is Kind.MISSING:
                 require_file(source, kind)
             if occupant is not Kind.MISSING and not overwrite:
-                detail = "it exists; pass overwrite=True to replace it"
-                raise ConflictError(ConflictReason.FAILED_EXPECTATION, [target], detail)
+                raise _occupied(target)
             if occupant is not Kind.MISSING and Kind.DIRECTORY in (kind, occupant):
                 raise InvalidInputError(f"{target!r} is in the way of {source!r}; delete it first")
             if kind is Kind.DIRECTORY:
@@ -195,19 +194,22 @@ class Files:
     @contextlib.asynccontextmanager
     async def stage_file(self, path: PathArg) -> AsyncIterator[Path]:
         """A local path for other code to write to. What is there at the end is staged."""
-        name = check_path(path)
+        name, monitor = check_path(path), self._driver.monitor.fork()
         async with self._scratch(name) as folder:
             local = folder / name.rpartition("/")[2]
             yield local
             async with self._gate:
                 try:
-                    part = await self._take(name, local)
+                    part, executable = await io(
+                        lambda: self._copy(name, local, monitor, follow=True),
+                        on_interrupt=monitor.stop,
+                    )
                 except NotFoundError:
                     raise NotFoundError(
                         f"nothing was written for {name!r}; write to the path that stage_file gives"
                     ) from None
                 self._gate.check()
-                self._workspace.staged.write(name, part)
+                self._workspace.staged.write(name, part, executable=executable or None)
 
     @contextlib.asynccontextmanager
     async def stage_dir(self, prefix: PathArg) -> AsyncIterator[Path]:
@@ -218,9 +220,7 @@ class Files:
             found = {}
             for relative in walk(folder, None, monitor).files:
                 path = check_path(join(base, relative))
-                with open_local(str(folder / relative), follow=False) as file:
-                    executable = bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
-                    found[path] = self._spooler.take(path, monitor.watch(chunks(file))), executable
+                found[path] = self._copy(path, folder / relative, monitor, follow=False)
             return found
 
         async with self._scratch(base or ".") as folder:
@@ -243,33 +243,45 @@ class Files:
         listing = await self._view.listing(directory)
         self._gate.check()
         staged = self._workspace.staged.copy()
-        staged.removed.add(directory)
-        for path, kind in sorted(listing.items()):
+        if destination is not None:
+            # Other tasks may have staged something at either end during the listing.
+            if staged.kind(destination) not in (None, Kind.MISSING):
+                raise _occupied(destination)
+            if staged.kind(directory) not in (None, Kind.DIRECTORY):
+                require_file(directory, Kind.MISSING)
+        for path, kind in [(directory, Kind.DIRECTORY), *sorted(listing.items())]:
+            source = check_path(path)
+            target = destination and check_path(destination + path[len(directory) :])
             if kind is Kind.DIRECTORY:
-                staged.removed.add(check_path(path))
+                staged.move_directory(source, target)
             elif kind is not Kind.FILE:
-                raise not_a_file(check_path(path), kind)
-            elif destination is None:
-                staged.put(check_path(path), None)
+                raise not_a_file(path, kind)
+            elif target is None:
+                staged.put(source, None)
             else:
-                staged.move(check_path(path), check_path(destination + path[len(directory) :]))
+                staged.move(source, target)
         self._workspace.staged = staged
+
+    def _copy(
+        self, path: str, local: os.PathLike[str], monitor: Monitor, *, follow: bool
+    ) -> tuple[Part, bool]:
+        """The content of a local file, and whether it is executable. Blocks."""
+        with open_local(os.fspath(local), follow=follow) as file:
+            executable = bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
+            return self._spooler.take(path, monitor.watch(chunks(file))), executable
 
     async def _take(self, path: str, data: Data) -> Part:
         if isinstance(data, os.PathLike):
-            source, monitor = os.fspath(data), self._driver.monitor.fork()
-
-            def copy() -> Part:
-                with open_local(source, follow=True) as file:
-                    return self._spooler.take(path, monitor.watch(chunks(file)))
-
-            return await io(copy, on_interrupt=monitor.stop)
+            monitor = self._driver.monitor.fork()
+            copy = functools.partial(self._copy, path, data, monitor, follow=True)
+            return (await io(copy, on_interrupt=monitor.stop))[0]
         if isinstance(data, AsyncIterable):
             writer = Writer(path, Sink(self._spooler, path), self._gate.check)
             try:
-                async for piece in data:
-                    await writer.write(piece)
-                return await writer._finish()
+                async with self._gate.streaming():
+                    async for piece in data:
+                        await writer.write(piece)
+                    return await writer._finish()
             finally:
                 await writer._discard()
         content = to_bytes(data, path)
@@ -312,6 +324,11 @@ class Files:
         finally:
             for folder in made:
                 await io_regardless(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+
+
+def _occupied(path: str) -> ConflictError:
+    detail = "it exists; pass overwrite=True to replace it"
+    return ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
 
 
 def _check_expect(expect: object) -> Expect:

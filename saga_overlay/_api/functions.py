@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from saga_overlay._api.store import OnEvent, Store, check_transaction_options
-from saga_overlay._api.targets import open_backend
+from saga_overlay._api.targets import local_path, open_backend
 from saga_overlay._api.transaction import Transaction, lay_out
 from saga_overlay._engine.callbacks import Registry
 from saga_overlay._engine.driver import Site
@@ -58,12 +58,19 @@ async def open_store(
     required = _check_capability_names(require)
     if not (isinstance(lease, int | float) and lease > 0):
         raise InvalidInputError(f"lease must be a positive number of seconds, not {lease!r}")
+    if not isinstance(storage_options, Mapping | None):
+        raise InvalidInputError("storage_options must be a mapping")
     registry = target._site.recoverer.registry if isinstance(target, Store) else Registry()
     for step in steps if isinstance(steps, Iterable) else [steps]:
         registry.register(step)
     if isinstance(target, Store):
         target._check()
-        store = Store(target._site, read_only=read_only or target._read_only, owns_backend=False)
+        store = Store(
+            target._site,
+            read_only=read_only or target._read_only,
+            owns_backend=False,
+            parent=target,
+        )
     else:
         options = OpenOptions(
             create=create and not read_only,
@@ -131,6 +138,9 @@ async def apply_overlay(
     """
     check_transaction_options(label, wait_timeout, on_event)
     layout = await lay_out(source, into, prune, exclude, expect_digest, Monitor("", on_event))
+    if (root := local_path(target)) is not None:
+        # Before opening it, which would create it.
+        await io(lambda: layout.check_nesting(root.expanduser().resolve()))
     async with transaction(
         target, label=label, wait_timeout=wait_timeout, on_event=on_event, **options
     ) as tx:
@@ -160,7 +170,8 @@ async def _open(target: object, options: OpenOptions) -> Backend:
 
 
 def _check_capability_names(require: str | Iterable[str]) -> list[str]:
-    names = [require] if isinstance(require, str) else list(require)
+    several = isinstance(require, Iterable) and not isinstance(require, str)
+    names: list[Any] = list(require) if several else [require]
     known = [field.name for field in dataclasses.fields(Capabilities)]
     for name in names:
         if name not in known:

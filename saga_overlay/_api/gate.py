@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
+import math
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from saga_overlay._engine.workspace import Staged, Workspace
+from saga_overlay._engine.workspace import Workspace
 from saga_overlay._model.errors import InvalidInputError, TransactionClosedError
 
 _T = TypeVar("_T")
@@ -21,12 +23,14 @@ _T = TypeVar("_T")
 @dataclass(eq=False)
 class _Savepoint:
     gate: Gate
-    before: Staged
+    before: Workspace
     discarded: bool = False
 
 
 #: The savepoints that the running task is inside. A new task inherits them.
 savepoints: ContextVar[tuple[_Savepoint, ...]] = ContextVar("savepoints", default=())
+
+_streams: ContextVar[tuple[object, ...]] = ContextVar("streams", default=())
 
 
 class Calls:
@@ -63,6 +67,7 @@ class Gate:
         self._workspace = workspace
         self._stack: list[_Savepoint] = []
         self._in_flight = 0
+        self._streaming: set[object] = set()
         self._entered = 0
         self._frozen = False
         self._changed: anyio.Event | None = None
@@ -70,12 +75,16 @@ class Gate:
         self._cause: BaseException | None = None
         self._writers: list[str] = []
         self.calls = Calls()
+        #: Seconds that a call waits for someone else's savepoint.
+        self.patience = math.inf
 
     def check(self) -> None:
         """Raise if the caller may no longer stage anything."""
         if self._closed:
             why = (
-                "has ended" if self._cause is None else f"failed with {type(self._cause).__name__}"
+                "has ended, or is committing"
+                if self._cause is None
+                else f"failed with {type(self._cause).__name__}"
             )
             raise TransactionClosedError(
                 f"transaction {self._id} {why}; start a new one"
@@ -89,14 +98,17 @@ class Gate:
         self._wake()
 
     async def __aenter__(self) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self._admission()
+        self._in_flight += 1
         self._entered += 1
         # Staging in memory never waits, so a long loop of it would starve the other tasks.
         if self._entered % 256 == 0:
-            await anyio.lowlevel.checkpoint()
-        else:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        await self._until(self._admits)
-        self._in_flight += 1
+            try:
+                await anyio.lowlevel.checkpoint()
+            except BaseException:
+                await self.__aexit__()
+                raise
 
     async def __aexit__(self, *_: object) -> None:
         self._in_flight -= 1
@@ -104,14 +116,32 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def writing(self, path: str) -> AsyncIterator[None]:
-        await self._until(self._admits)
+        await self._admission()
         self._writers.append(path)
         try:
             yield
         finally:
             self._writers.remove(path)
 
-    def refuse_in_savepoint(self, what: str) -> None:
+    @contextlib.asynccontextmanager
+    async def streaming(self) -> AsyncIterator[None]:
+        """A call that waits for the user's data. Its producer may want a savepoint meanwhile."""
+        outer = _streams.get()
+        _streams.set((*outer, stream := object()))
+        self._streaming.add(stream)
+        self._wake()
+        try:
+            yield
+            await self._admission()
+        finally:
+            self._streaming.remove(stream)
+            _streams.set(outer)
+
+    def refuse_to_wait_for_itself(self, what: str) -> None:
+        if not self._streaming.isdisjoint(_streams.get()):
+            raise InvalidInputError(
+                f"cannot {what} from the data of a write; finish the write first"
+            )
         if any(point in self._stack for point in savepoints.get()):
             raise InvalidInputError(f"cannot {what} inside a savepoint; leave the savepoint first")
 
@@ -130,8 +160,9 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:
-        await self._until(lambda: self._admits() and not self._in_flight)
-        point, outer = _Savepoint(self, self._workspace.staged.copy()), savepoints.get()
+        await self._until(lambda: self._admits() and self._in_flight == len(self._streaming))
+        point, outer = _Savepoint(self, copy.copy(self._workspace)), savepoints.get()
+        self._workspace.staged = self._workspace.staged.copy()
         self._stack.append(point)
         savepoints.set((*outer, point))
         try:
@@ -142,12 +173,24 @@ class Gate:
             if not point.discarded:
                 for inner in self._stack[self._stack.index(point) :]:
                     inner.discarded = True
-                self._workspace.staged = point.before
+                self._workspace.staged = point.before.staged
+                self._workspace.overlay = point.before.overlay
             raise
         finally:
             savepoints.set(outer)
             self._stack = [p for p in self._stack if p is not point and not p.discarded]
             self._wake()
+
+    async def _admission(self) -> None:
+        self.check()
+        while not self._admits():
+            with anyio.move_on_after(self.patience if self._stack else math.inf) as timer:
+                await self._until(self._admits)
+            if timer.cancelled_caught and self._stack:
+                raise InvalidInputError(
+                    "another thread's savepoint is still open; a thread that belongs to it "
+                    "must run in contextvars.copy_context()"
+                )
 
     def _admits(self) -> bool:
         return not self._frozen and (not self._stack or self._stack[-1] in savepoints.get())

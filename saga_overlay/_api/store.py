@@ -42,13 +42,17 @@ _Pendings: TypeAlias = list[Pending]
 class Store:
     """Safe to share between the tasks of one event loop. Get one from ``open_store()``."""
 
-    def __init__(self, site: Site, *, read_only: bool, owns_backend: bool) -> None:
+    def __init__(
+        self, site: Site, *, read_only: bool, owns_backend: bool, parent: Store | None = None
+    ) -> None:
         self._site = site
         self._backend = site.recoverer.backend
         self._read_only = read_only
         self._owns_backend = owns_backend
         self._open: set[Transaction] = set()
         self._closed = False
+        #: This store and those it was opened from. Closing any of them ends its transactions.
+        self._lineage: list[Store] = [self, *(parent._lineage if parent else ())]
 
     def __repr__(self) -> str:
         return f"<Store {self.location!r}>"
@@ -90,7 +94,11 @@ class Store:
                 async with self._transaction(
                     attempts, label=label, wait_timeout=wait_timeout, on_event=on_event
                 ) as tx:
-                    return await fn(tx)
+                    if not inspect.isawaitable(work := fn(tx)):
+                        raise InvalidInputError(
+                            "run() takes an async function; for a plain one, use saga_overlay.sync"
+                        )
+                    return await work
             except Exception as error:
                 pause = attempts.pause_after(error)
             await anyio.sleep(pause)
@@ -164,7 +172,8 @@ class Store:
         check_transaction_options(label, wait_timeout, on_event)
         driver = Driver(self._site, wait_timeout, on_event)
         tx = Transaction(driver, label)
-        self._open.add(tx)
+        for store in self._lineage:
+            store._open.add(tx)
         try:
             if attempts is not None and attempts.reservation:
                 await driver.reserve(attempts.reservation, briefly=True)
@@ -178,11 +187,11 @@ class Store:
                 attempts.committed = tx.result is not None
             raise
         finally:
-            if tx._ended:
-                self._open.discard(tx)
+            for store in self._lineage if tx._ended else ():
+                store._open.discard(tx)
 
     def _check(self, writing: str | None = None) -> None:
-        if self._closed:
+        if any(store._closed for store in self._lineage):
             raise TransactionClosedError(f"the store {self.location!r} is closed; open it again")
         if writing and self._read_only:
             raise UnsupportedError(

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Final
 
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError
@@ -24,6 +25,13 @@ def open_backend(target: object, options: OpenOptions) -> Backend:
         raise InvalidInputError(f"the target {name!r} is not a path; use '.' for this directory")
     url = _SCHEME.match(name)
     return _opener(url[1].lower() if url else "file")(name, options)
+
+
+def local_path(target: object) -> Path | None:
+    """The target, if it is plainly a path."""
+    name = os.fspath(target) if isinstance(target, os.PathLike) else target
+    plain = isinstance(name, str) and name and "\0" not in name and not _SCHEME.match(name)
+    return Path(str(name)) if plain else None
 
 
 @functools.cache

@@ -17,7 +17,11 @@ from saga_overlay._engine.driver import Driver
 from saga_overlay._engine.interrupts import Shield, io
 from saga_overlay._engine.monitor import Monitor
 from saga_overlay._model.digests import check_digest
-from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    RecoveryRequiredError,
+    TransactionClosedError,
+)
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.results import Change, Commit, Phase
 from saga_overlay._model.steps import Step
@@ -58,7 +62,6 @@ class Transaction(Files):
         self._doomed = False
         self._stuck: RecoveryRequiredError | None = None
         self._result: Commit | None = None
-        self._overlay: tuple[str | None, tuple[str, ...], int] = None, (), 0
 
     @property
     def id(self) -> str:
@@ -83,9 +86,11 @@ class Transaction(Files):
     async def rollback(self) -> None:
         """Undo everything and end the transaction, with no exception."""
         self._refuse_in_step("roll back")
-        if self._result is not None:
-            self._gate.check()
         await self._abandon(None)
+        if self._result is not None:
+            raise TransactionClosedError(
+                f"transaction {self.id} has committed; undo it in a new one"
+            )
         self._doomed = False
 
     @must_be_awaited
@@ -137,8 +142,7 @@ class Transaction(Files):
             return layout.overlay.digest
 
     async def _stage_overlay(self, layout: Layout) -> None:
-        unchanged = await staging.stage(layout, self._driver, self._gate.check)
-        self._overlay = layout.overlay.digest, tuple(layout.overlay.tree.skipped), unchanged
+        await staging.stage(layout, self._driver, self._gate.check)
 
     async def _finish(self) -> None:
         """The block ended without an exception."""
@@ -174,7 +178,7 @@ class Transaction(Files):
 
     async def _take_turn(self, what: str, work: Callable[[], Awaitable[Any]]) -> Any:
         self._gate.check()
-        self._gate.refuse_in_savepoint(what)
+        self._gate.refuse_to_wait_for_itself(what)
         self._refuse_in_step(what)
         while self._turn is not None:
             await self._turn.over.wait()
@@ -188,8 +192,10 @@ class Transaction(Files):
                     if self._result is not None:
                         return None
                 raise
-        self._gate.check()
-        raise AssertionError("only the end of the transaction cancels a turn")
+        # Only the end of the transaction cancels a turn, and that may have come too late.
+        if self._result is None:
+            self._gate.check()
+        return None
 
     @contextlib.contextmanager
     def _holding_turn(self) -> Iterator[_Turn]:
@@ -223,7 +229,7 @@ class Transaction(Files):
         self._ended = True
         if committed:
             operations = self._driver.saga.history.operations
-            digest, skipped, unchanged = self._overlay
+            digest, skipped, unchanged = self._workspace.overlay
             self._result = Commit(
                 id=self.id,
                 label=self._label,

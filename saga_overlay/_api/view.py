@@ -46,7 +46,7 @@ class View:
             if staged.kind(path) is kind and staged.drafts.get(path) is draft:
                 return entry
 
-    async def expect(self, path: str, expected: str | Absent) -> None:
+    async def expect(self, path: str, expected: str | Absent) -> Kind:
         entry = await self.entry(path)
         if entry.kind is Kind.OTHER:
             require_file(path, entry.kind)
@@ -56,6 +56,7 @@ class View:
             detail = f"expected {'no file' if absent else expected}, found {found}"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
         self._workspace.reads.expected.add(path)
+        return entry.kind
 
     async def listing(self, prefix: str) -> dict[str, Kind]:
         stored = await self._driver.look([prefix], lambda: self._backend.scan(prefix))

@@ -1,7 +1,6 @@
 """The commands and their options."""
 
 import contextlib
-import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -200,13 +199,9 @@ def main() -> NoReturn:
     words = sys.argv[1:]
     try:
         code = app(words or ["--help"], prog_name="saga-overlay", standalone_mode=False)
-        sys.stdout.flush()
     except typer.TyperException as error:
         message = f"{error.format_message()} See 'saga-overlay --help'."
         Report.failure("UsageError", message, code := 2).show("--json" in words)
     except (KeyboardInterrupt, typer.Abort):
         code = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
     sys.exit(code)

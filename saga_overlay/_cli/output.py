@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from dataclasses import dataclass, field
@@ -50,13 +51,22 @@ class Report:
         return cls.failure(type(error).__name__, str(error), code, **details)
 
     def show(self, as_json: bool) -> None:
+        """The exit code tells the state of the files, so output that fails must not change it."""
+        lines, stream = self.lines, sys.stderr if "error" in self.fields else sys.stdout
         if as_json:
             head = {"format": JSON_FORMAT, "ok": self.exit_code == 0, "exit_code": self.exit_code}
-            print(json.dumps(msgspec.to_builtins(head | self.fields), indent=2))
+            lines = json.dumps(msgspec.to_builtins(head | self.fields), indent=2).split("\n")
+            stream = sys.stdout
+        if stream is None:
             return
-        stream = sys.stderr if "error" in self.fields else sys.stdout
-        for line in self.lines:
-            print(printable(line, stream.encoding), file=stream)
+        try:
+            for line in lines:
+                print(printable(line, stream.encoding), file=stream)
+            stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if not isinstance(error, BrokenPipeError) and sys.stderr is not None:
+                print(f"warning: cannot write the output: {error.strerror}", file=sys.stderr)
 
 
 def printable(line: str, encoding: str) -> str:

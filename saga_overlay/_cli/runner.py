@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
+import os
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -28,7 +28,7 @@ def execute(command: Callable[[Run], Awaitable[Report]], as_json: bool) -> int:
     logger = logging.getLogger("saga_overlay")
     logger.addHandler(handler)
     try:
-        with contextlib.closing(ProgressBar(sys.stderr.isatty() and not as_json)) as bar:
+        with contextlib.closing(ProgressBar(os.isatty(2) and not as_json)) as bar:
             report = anyio.run(_supervise, command, bar)
     finally:
         logger.removeHandler(handler)

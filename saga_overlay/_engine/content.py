@@ -182,6 +182,8 @@ class Sink:
 class Joined(io.RawIOBase):
     """Reads an open file, up to ``size``, and then staged parts, as one seekable file."""
 
+    _lone: BinaryIO | None = None
+
     def __init__(
         self,
         path: str,
@@ -194,6 +196,9 @@ class Joined(io.RawIOBase):
         self._base = base
         self._parts = parts
         self._open_slot = open_slot
+        # A lone blob is published by swapping its slot, which then holds the old file.
+        lone = parts[0] if len(parts) == 1 else None
+        self._lone = open_slot(lone.slot) if isinstance(lone, Blob) else None
         sizes = [size, *(len(part) if isinstance(part, bytes) else part.size for part in parts)]
         self._starts = list(itertools.accumulate(sizes, initial=0))
         self._position = 0
@@ -205,6 +210,8 @@ class Joined(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            raise InvalidInputError(f"whence must be 0, 1 or 2, not {whence!r}")
         position = offset + (0, self._position, self._starts[-1])[whence]
         if position < 0:
             raise InvalidInputError(f"cannot seek to before the start of {self._path!r}")
@@ -222,6 +229,8 @@ class Joined(io.RawIOBase):
 
     def close(self) -> None:
         self._base.close()
+        if self._lone is not None:
+            self._lone.close()
         super().close()
 
     def _next(self, most: int) -> bytes:
@@ -237,7 +246,11 @@ class Joined(io.RawIOBase):
             elif isinstance(part := self._parts[index - 1], bytes):
                 data = part[offset : offset + count]
             else:
-                with self._open_slot(part.slot) as file:
+                with (
+                    contextlib.nullcontext(self._lone)
+                    if self._lone
+                    else self._open_slot(part.slot) as file
+                ):
                     file.seek(offset)
                     data = file.read(count)
         except OSError as error:

@@ -63,7 +63,7 @@ class Driver:
         self.saga = Saga(self.id, self.backend, self.monitor)
         self.workspace = Workspace()
         self._site = site
-        self._wait_timeout = wait_timeout
+        self.wait_timeout = wait_timeout
         self._lapse: tuple[anyio.CancelScope, anyio.Event] | None = None
         self._waiting_for: str | None = None
         #: Whether the action of ``commit_with`` took effect. ``None`` while that is unknown.
@@ -203,7 +203,7 @@ class Driver:
             return obstacle
 
         start, turnstile = anyio.current_time(), self._site.turnstile
-        deadline = start + self._wait_timeout
+        deadline = start + self.wait_timeout
         if wanted and turnstile.join(self.id, wanted):
             while ahead := turnstile.ahead(self.id):
                 await self._wait(ahead[0], deadline, ahead[1].wait)
@@ -224,7 +224,7 @@ class Driver:
         with anyio.CancelScope(deadline=deadline):
             await until()
         if anyio.current_time() >= deadline:
-            detail = f"waited {self._wait_timeout:g} s for {obstacle.id}"
+            detail = f"waited {self.wait_timeout:g} s for {obstacle.id}"
             raise ConflictError(ConflictReason.BUSY, obstacle.paths, detail)
 
     async def _recover(self, obstacle: Obstacle) -> bool:

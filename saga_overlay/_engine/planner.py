@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from saga_overlay._engine.content import Spooler, chunks
 from saga_overlay._engine.monitor import Monitor
 from saga_overlay._engine.workspace import Blob, Draft, Part, Reads, Staged, agrees, not_a_file
@@ -41,6 +43,7 @@ class Planner:
     backend: Backend
     history: History
     staged: Staged
+    reads: Reads
     monitor: Monitor
     spooler: Spooler
     next_slot: Callable[[], int]
@@ -79,19 +82,33 @@ class Planner:
             and (draft.base, draft.like, draft.mode, draft.executable) == (path, None, None, None)
             and all(operation.action is Action.APPEND for operation in by_path.get(path, ()))
         ]
-        unhashed = self.backend.inspect(appends, digest=False) if appends else {}
-        in_place = {
-            path for path, entry in unhashed.items() if entry.kind is Kind.FILE and not entry.shared
-        }
-        self.found |= {path: unhashed[path] for path in in_place}
+        unknown = [path for path in appends if path not in self.found]
+        bases = (self.backend.inspect(unknown, digest=False) if unknown else {}) | self.found
+        in_place = {p for p in appends if bases[p].kind is Kind.FILE and not bases[p].shared}
+        self.found |= {path: bases[path] for path in in_place}
         if rest := [path for path in (*drafts, *self.staged.removed) if path not in self.found]:
             self.found |= self.backend.inspect(self.monitor.watch(rest), digest=True)
+        # These become the bases, so they too must agree with what the transaction relied on.
+        seen = self.reads.entries
+        drifted = [p for p, entry in self.found.items() if p in seen and not agrees(seen[p], entry)]
+        drifted += [
+            draft.base
+            for draft in drafts.values()
+            if draft
+            and draft.base
+            and draft.needs_base
+            and self.found[draft.base].kind is not Kind.FILE
+        ]
+        if drifted:
+            raise self.reads.conflict(drifted)
         return in_place
 
     def _removals(self) -> Iterator[Staging]:
         for path, draft in self.staged.drafts.items():
             kind = self.found[path].kind
-            if kind is Kind.OTHER:
+            # A file that was staged over a directory and deleted again has deleted nothing.
+            masked = kind is Kind.DIRECTORY and not (draft or path in self.staged.removed)
+            if kind is Kind.OTHER or masked:
                 raise not_a_file(path, kind)
             if draft is None and kind is Kind.FILE:
                 yield self._bare(Action.DELETE, path, before=self.found[path])
@@ -101,10 +118,14 @@ class Planner:
 
     def _parents(self, writes: list[Staging], gone: set[str]) -> Iterator[Staging]:
         created = (write.operation for write in writes if write.operation.action is Action.CREATE)
-        parents = sorted({parent for op in created for parent in ancestors(op.path) if parent})
+        made = self.staged.made
+        inside = [*(operation.path for operation in created), *made]
+        parents = sorted({*made, *(parent for path in inside for parent in ancestors(path))} - {""})
         for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
             if entry.kind is Kind.MISSING or parent in gone:
-                yield self._bare(Action.MKDIR, parent, after=_DIRECTORY)
+                yield replace(
+                    self._bare(Action.MKDIR, parent, after=_DIRECTORY), like=made.get(parent)
+                )
             elif entry.kind is not Kind.DIRECTORY:
                 raise InvalidInputError(
                     f"{parent!r} is not a directory, so no file can be put in it; delete it first"
@@ -121,7 +142,10 @@ class Planner:
     def _write(self, path: str, draft: Draft, in_place: bool, gone: set[str]) -> Staging | None:
         before = MISSING if path in gone else self.found[path]
         if before.kind is Kind.DIRECTORY:
-            raise not_a_file(path, before.kind)
+            raise InvalidInputError(
+                f"{path!r} is a directory, so no file can take its name; delete it first, "
+                "with any excluded or skipped files in it"
+            )
         exists = before.kind is Kind.FILE
         moved = draft.like is not None and self.found[draft.like].kind is Kind.FILE
         content = self._content(path, None if in_place else draft.base, draft.parts())

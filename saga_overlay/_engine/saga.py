@@ -157,6 +157,7 @@ class Saga:
             backend=self.backend,
             history=self.history,
             staged=staged,
+            reads=workspace.reads,
             monitor=self.monitor,
             spooler=self.spooler,
             next_slot=self._slots.__next__,

@@ -15,9 +15,10 @@ from saga_overlay._engine.callbacks import Registry
 from saga_overlay._engine.interrupts import Shield
 from saga_overlay._engine.monitor import Monitor, log
 from saga_overlay._model.errors import RefusedError, redact
+from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Backup, Failure, Kept, Phase, Recovery, Resolve, StuckState
 from saga_overlay._protocol import records
-from saga_overlay._protocol.machine import History, Remedy, StepRun, remedy
+from saga_overlay._protocol.machine import History, Remedy, StepRun, lookalikes, remedy
 from saga_overlay._protocol.records import Batch, StepCompensated
 from saga_overlay.backend import Action, Backend, Kind, Observation, Operation, Session, Verdict
 
@@ -92,6 +93,8 @@ class Settlement:
         self._kept: list[Kept] = []
         self._blocked: set[str] = set()
         self._yielded: set[str] = set()
+        #: The digests of bases that are neither restored nor kept.
+        self._lost: set[str] = set()
 
     async def run(self, proposal: Verdict, *, landed: bool | None = None) -> Outcome:
         """Settle on ``proposal``, unless another verdict stands already.
@@ -178,6 +181,16 @@ class Settlement:
                 await self._io(functools.partial(self._undo_batch, item))
             else:
                 await self._undo_step(item)
+        if self._lost and not self._failures:
+            await self._io(self._keep_last_copies)
+
+    def _keep_last_copies(self) -> None:
+        """If a moved file's backup is gone, the copy staged for its new name is all there is."""
+        for operation in self.history.operations:
+            if operation.after.sha256 in self._lost and (
+                kept := self.session.resolve(operation, restore=False)
+            ):
+                self._kept.append(kept)
 
     async def _undo_step(self, run: StepRun) -> None:
         name = run.started.name
@@ -220,6 +233,9 @@ class Settlement:
         tick = self.monitor.counter(Phase.ROLLING_BACK, len(batch.operations), stoppable=False)
         for operation in reversed(batch.operations):
             path = operation.path
+            # What was in a directory waits until the directory is back.
+            if blocked and not blocked.isdisjoint(ancestors(path)):
+                blocked.add(path)
             try:
                 if path not in blocked and (why := self._undo(operation)):
                     failures.append(
@@ -245,12 +261,12 @@ class Settlement:
         if operation.path in self._yielded:
             choice = Remedy.KEEP_CURRENT
         else:
-            choice = remedy(
-                operation,
-                self.session.observe(operation),
-                earlier=self.history.earlier(operation) if self.recovering else (),
-                resolve=self.resolve,
-            )
+            seen = self.session.observe(operation)
+            earlier = self.history.earlier(operation) if self.recovering else ()
+            similar = [
+                self.session.observe(other) for other in lookalikes(operation, seen, earlier)
+            ]
+            choice = remedy(operation, seen, lookalikes=similar, resolve=self.resolve)
         if choice is Remedy.REVERT:
             self.session.revert(operation)
         elif choice in (Remedy.KEEP_CURRENT, Remedy.RESTORE):
@@ -258,6 +274,8 @@ class Settlement:
                 self._kept.append(kept)
             if choice is Remedy.KEEP_CURRENT:
                 self._yielded.add(operation.path)
+                if kept is None and operation.before.sha256 is not None:
+                    self._lost.add(operation.before.sha256)
         return _NEEDS_A_PERSON.get(choice)
 
     async def _give_up(self, state: StuckState) -> Outcome:

@@ -39,6 +39,8 @@ class Draft:
     like: str | None = None
     mode: int | None = None
     executable: bool | None = None
+    #: A missing base is a conflict, where for an append it is just an empty file.
+    needs_base: bool = False
 
     def plus(self, part: Part) -> Draft:
         return replace(self, chain=(part, self.chain))
@@ -58,14 +60,16 @@ class Staged:
     drafts: dict[str, Draft | None] = field(default_factory=dict)
     #: Directories to remove, unless a draft lies below them.
     removed: set[str] = field(default_factory=set)
-    #: How many drafts lie below each directory.
+    #: Directories that were moved here, each with the stored one whose metadata it takes.
+    made: dict[str, str] = field(default_factory=dict)
+    #: How many drafts lie below each directory, and how many of ``made`` at or below it.
     below: Counter[str] = field(default_factory=Counter)
 
     def __bool__(self) -> bool:
-        return bool(self.drafts or self.removed)
+        return bool(self.drafts or self.removed or self.made)
 
     def copy(self) -> Staged:
-        return Staged(self.drafts.copy(), self.removed.copy(), self.below.copy())
+        return Staged(self.drafts.copy(), self.removed.copy(), self.made.copy(), self.below.copy())
 
     def put(self, path: str, draft: Draft | None) -> None:
         if len(self.drafts) >= limits.FILES and path not in self.drafts:
@@ -74,9 +78,7 @@ class Staged:
         if change > 0:
             if self.below.get(path):
                 raise InvalidInputError(f"{path!r} is a directory; delete it first")
-            for parent in ancestors(path):
-                if self.drafts.get(parent) is not None:
-                    raise InvalidInputError(f"{parent!r} is a file, so {path!r} cannot be in it")
+            self._check_parents(path)
         if change:
             for parent in ancestors(path):
                 self.below[parent] += change
@@ -97,9 +99,29 @@ class Staged:
         )
 
     def move(self, source: str, target: str) -> None:
-        draft = self.drafts.get(source) or Draft(base=source)
+        draft = self.drafts.get(source) or Draft(base=source, needs_base=True)
         self.put(target, replace(draft, like=draft.like or source))
         self.put(source, None)
+
+    def append(self, path: str, part: Part) -> None:
+        gone = self.kind(path) is Kind.MISSING
+        self.put(path, (self.drafts.get(path) or Draft(base=None if gone else path)).plus(part))
+
+    def move_directory(self, source: str, target: str | None) -> None:
+        """Move or remove one directory. What is in it is staged separately."""
+        like = self.made.pop(source, None)
+        if like is not None:
+            self.below.subtract([source, *ancestors(source)])
+        self.removed.add(source)
+        if target is not None and target not in self.made:
+            self._check_parents(target)
+            self.made[target] = like or source
+            self.below.update([target, *ancestors(target)])
+
+    def _check_parents(self, path: str) -> None:
+        for parent in ancestors(path):
+            if self.drafts.get(parent) is not None:
+                raise InvalidInputError(f"{parent!r} is a file, so {path!r} cannot be in it")
 
     def kind(self, path: str) -> Kind | None:
         """What is at a path, or ``None`` if that is up to the storage."""
@@ -117,6 +139,9 @@ class Staged:
         for path, draft in self.drafts.items():
             if draft is not None and path != prefix and is_within(path, prefix):
                 merged[path] = Kind.FILE
+        for path in self.made:
+            if path != prefix and is_within(path, prefix):
+                merged[path] = Kind.DIRECTORY
         return merged
 
 
@@ -180,11 +205,13 @@ def is_listed(path: str, prefix: str, skip: Skip | None) -> bool:
 class Workspace:
     staged: Staged = field(default_factory=Staged)
     reads: Reads = field(default_factory=Reads)
+    #: The digest, skipped paths and number of unchanged files of the last overlay.
+    overlay: tuple[str | None, tuple[str, ...], int] = (None, (), 0)
 
     def footprint(self) -> Footprint:
         return Footprint(
             reads=[*self.reads.entries, *(prefix for prefix, _ in self.reads.listings)],
-            writes=[*self.staged.drafts, *self.staged.removed],
+            writes=[*self.staged.drafts, *self.staged.removed, *self.staged.made],
         )
 
 

@@ -33,12 +33,29 @@ class Excludes:
     def __init__(self, patterns: str | Iterable[str]) -> None:
         given = [patterns] if isinstance(patterns, str) else patterns
         try:
-            self._spec = GitIgnoreSpec.from_lines([*DEFAULTS, *map(_one_line, given)])
+            self.patterns = [_as_meant(pattern) for pattern in given]
+            self._spec = GitIgnoreSpec.from_lines([*DEFAULTS, *map(_one_line, self.patterns)])
         except (TypeError, ValueError, AttributeError, re.error) as error:
             raise InvalidInputError(f"exclude must be .gitignore patterns: {error}") from None
 
+    def below(self, prefix: str) -> "Excludes":
+        """For pruning a prefix: a pattern that was written from the store's root counts too."""
+        start = f"{prefix}/"
+        inner = [p.removeprefix("/") for p in self.patterns]
+        return Excludes(
+            [
+                *self.patterns,
+                *(p[len(prefix) :] for p in inner if prefix and p.startswith(start) and p != start),
+            ]
+        )
+
     def match(self, path: str, *, directory: bool) -> bool:
         return bool(self._spec.match_file(_one_line(path) + "/" * directory))
+
+
+def _as_meant(pattern: str) -> str:
+    """In a ``.gitignore`` these two would match nothing, and prune would delete the file."""
+    return re.sub(r"^(!?)\./", r"\1/", re.sub("^#", r"\\#", pattern))
 
 
 def _one_line(text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import PathArg, ancestors, check_path, check_prefix, is_within, join
 from saga_overlay._overlay.source import Overlay, SourceFile
 from saga_overlay._protocol.claims import Footprint
-from saga_overlay.backend import Kind
+from saga_overlay.backend import Entry, Kind
 
 Into: TypeAlias = PathArg | Iterable[PathArg] | Callable[[str], PathArg | Iterable[PathArg]]
 
@@ -38,6 +39,8 @@ class Layout:
             raise InvalidInputError(
                 "prune needs into, to name the directories it may delete from ('.' for the root)"
             )
+        if prune and any(".git" in prefix.split("/") for prefix in prefixes):
+            raise InvalidInputError("prune never deletes from .git; choose another prefix")
         if prune and not overlay.files:
             raise InvalidInputError(
                 f"the source {str(overlay.root)!r} has no files, so prune would delete everything; "
@@ -64,8 +67,23 @@ class Layout:
         return Footprint(writes=self.pruned or self.targets)
 
     def check_nesting(self, root: Path) -> None:
-        """Refuse to copy a source into itself, or to prune it away."""
+        """Refuse to copy a source into itself, to prune it away, or to misread an exclusion."""
         source = self.overlay.root
+        for pattern in self.overlay.excludes.patterns:
+            if any(
+                len(base.parts) > 2 and pattern.startswith(f"{base}/") for base in (source, root)
+            ):
+                raise InvalidInputError(
+                    f"the exclude pattern {pattern!r} is an absolute path; "
+                    f"make it relative to the source"
+                )
+        if source != root and source.is_relative_to(root):
+            inner = source.relative_to(root).as_posix()
+            for path, file in self.targets.items():
+                if is_within(path, inner) and path != join(inner, file.path):
+                    raise InvalidInputError(
+                        f"the target {path!r} is inside the source; move the source"
+                    )
         for prefix in self.prefixes:
             destination = root / prefix
             if destination != source and destination.is_relative_to(source):
@@ -85,6 +103,19 @@ class Layout:
                     raise InvalidInputError(
                         f"prune would delete the source {str(source)!r}; exclude it, or move it"
                     )
+
+    def check_spelling(self, listing: Mapping[str, Kind], stored: Mapping[str, Entry]) -> None:
+        """Where the storage ignores case, a surplus name can be the very file that is wanted."""
+        unlisted = {
+            _fold(path): path
+            for path, entry in stored.items()
+            if entry.kind is Kind.FILE and path not in listing
+        }
+        for path in listing if unlisted else ():
+            if path not in self.targets and (twin := unlisted.get(_fold(path))):
+                raise InvalidInputError(
+                    f"this storage takes {path!r} and {twin!r} for one file; rename it first"
+                )
 
     def surplus(self, prefix: str, listing: Mapping[str, Kind]) -> tuple[list[str], list[str]]:
         """The files and the directories of a listing that the source lacks."""
@@ -114,6 +145,10 @@ class Layout:
         )
 
 
+def _fold(path: str) -> str:
+    return unicodedata.normalize("NFD", path).casefold()
+
+
 def _several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
     if isinstance(value, str | os.PathLike):
         return [value]
@@ -123,10 +158,10 @@ def _several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
 
 
 def _skipper(overlay: Overlay, prefix: str) -> Skip:
-    start = len(prefix) + bool(prefix)
+    start, excludes = len(prefix) + bool(prefix), overlay.excludes.below(prefix)
 
     def skip(path: str, kind: Kind) -> bool:
-        return path.rpartition("/")[2] == ".git" or overlay.excludes.match(
+        return path.rpartition("/")[2] == ".git" or excludes.match(
             path[start:], directory=kind is Kind.DIRECTORY
         )
 

@@ -13,8 +13,8 @@ from saga_overlay._overlay.source import SourceFile
 from saga_overlay.backend import Entry, Kind
 
 
-async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) -> int:
-    """Stage all of it or none. Return how many targets were as they should be already."""
+async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) -> None:
+    """Stage all of it or none."""
     backend, workspace, monitor = driver.backend, driver.workspace, driver.monitor.fork()
     targets = layout.targets
 
@@ -51,14 +51,17 @@ async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) 
     staged = workspace.staged.copy()
     for prefix, listing in listings.items():
         workspace.reads.listed(prefix, layout.pruned[prefix], listing)
+        layout.check_spelling(listing, stored)
         files, directories = layout.surplus(prefix, staged.over(prefix, listing))
         for path in files:
             staged.put(path, None)
-        staged.removed.update(directories)
+        for path in directories:
+            staged.move_directory(path, None)
     for path, part in parts.items():
         staged.write(path, part, executable=targets[path].executable)
     workspace.staged = staged
-    return len(targets) - len(parts)
+    overlay = layout.overlay
+    workspace.overlay = overlay.digest, tuple(overlay.tree.skipped), len(targets) - len(parts)
 
 
 def _matches(entry: Entry, file: SourceFile) -> bool:

@@ -105,25 +105,34 @@ class Remedy(enum.Enum):
 _NEEDS_BACKUP = {Action.REPLACE, Action.DELETE, Action.RMDIR}
 
 
+def lookalikes(
+    operation: Operation, seen: Observation, earlier: Sequence[Operation]
+) -> list[Operation]:
+    """The earlier operations on a path whose base is what the path holds now.
+
+    An interrupted rollback may have got as far as those, and put that base back. A recoverer must
+    not mistake it for this operation's work.
+    """
+    appending = operation.action is Action.APPEND
+    return [other for other in earlier if seen.landed and _is_base(seen.current, other, appending)]
+
+
 def remedy(
     operation: Operation,
     seen: Observation,
     *,
-    earlier: Sequence[Operation] = (),
+    lookalikes: Sequence[Observation] = (),
     resolve: Resolve | None = None,
 ) -> Remedy:
-    """Decide on an operation from what the storage shows.
-
-    ``earlier`` is for a recoverer: an interrupted rollback may have gone on to undo these too, and
-    then their base must not be mistaken for this operation's work.
-    """
-    appending = operation.action is Action.APPEND
-    if not seen.landed or any(_is_base(seen.current, other, appending) for other in earlier):
+    """Decide on an operation from what the storage shows of it, and of its :func:`lookalikes`."""
+    if not seen.landed or any(not other.landed for other in lookalikes):
         return Remedy.NOTHING
     restorable = operation.action not in _NEEDS_BACKUP or seen.backup.kind is not Kind.MISSING
     if seen.ours and restorable:
         return Remedy.REVERT
-    if not appending and same_content(seen.current, operation.before):
+    if lookalikes or (
+        operation.action is not Action.APPEND and same_content(seen.current, operation.before)
+    ):
         return Remedy.NOTHING
     if resolve == "keep-current":
         return Remedy.KEEP_CURRENT
@@ -141,4 +150,9 @@ def _is_base(current: Entry, earlier: Operation, appending: bool) -> bool:
     if earlier.action is Action.APPEND:
         # Its base has no digest. Only appends come before an append, so there the size decides.
         return appending and current.kind is Kind.FILE and current.size == base.size
-    return same_content(current, base) and current.mode == base.mode
+    # A directory that is gone proves nothing: a later operation may have removed it.
+    return (
+        earlier.action is not Action.MKDIR
+        and same_content(current, base)
+        and current.mode == base.mode
+    )

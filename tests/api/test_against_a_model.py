@@ -18,6 +18,7 @@ data = st.sampled_from([b"", b"x", b"xy", b"y"])
 calls = st.one_of(
     st.tuples(st.sampled_from(["write", "append"]), paths, data),
     st.tuples(st.just("move"), paths, paths),
+    st.tuples(st.just("move-folder"), *[st.sampled_from(["d", "d/e", "f"])] * 2),
     st.tuples(st.just("delete"), paths | st.sampled_from(["d", "d/e"]), st.none()),
     st.tuples(st.sampled_from(["publish", "look"]), st.none(), st.none()),
 )
@@ -34,6 +35,13 @@ async def apply(tx, model, call, path, argument):
         with contextlib.nullcontext() if path in model else pytest.raises(so.NotFoundError):
             await tx.move(path, argument, overwrite=True)
             model[argument] = model.pop(path)
+    elif call == "move-folder":
+        # Whether an emptied directory still exists is up to the storage.
+        with contextlib.suppress(so.NotFoundError, so.ConflictError, so.InvalidInputError):
+            await tx.move(path, argument)
+            assert not any(name.startswith(f"{argument}/") for name in model)
+            for name in [name for name in model if name.startswith(f"{path}/")]:
+                model[argument + name.removeprefix(path)] = model.pop(name)
     elif call == "delete":
         await tx.delete(path, recursive=True, missing_ok=True)
         for name in [name for name in model if f"{name}/".startswith(f"{path}/")]:

@@ -7,9 +7,11 @@ import anyio
 import pytest
 
 import saga_overlay as so
+from saga_overlay._engine.planner import Planner
 from saga_overlay._model import limits
+from saga_overlay_backends.memory import MemoryBackend
 from tests.support.loops import on_both_loops
-from tests.support.trees import sha256
+from tests.support.trees import exactly, sha256
 
 LARGE = hashlib.shake_128(b"large").digest(3 << 20)
 
@@ -387,3 +389,109 @@ async def test_a_savepoint_owns_the_tasks_started_inside_and_others_wait(storage
         with pytest.raises(so.TransactionClosedError, match="discarded"):
             await straggler
     assert storage.files() == {"outsider": b"x"}
+
+
+@pytest.mark.parametrize("exists", [True, False])
+@pytest.mark.asyncio
+async def test_a_reader_keeps_its_content_across_a_publish(storage, exists):
+    storage.fill({"big": bytes(len(LARGE))} if exists else {})
+    async with so.transaction(storage.target) as tx:
+        await tx.write("big", LARGE)
+        async with tx.open("big") as file:
+            start = await file.read(10)
+            await tx.publish()
+            assert start + await file.read() == LARGE
+
+
+@pytest.mark.asyncio
+async def test_of_two_tasks_with_one_precondition_only_one_succeeds(storage):
+    storage.fill({"a/x": b"a", "b/x": b"b", "f": b"old"})
+    for _ in range(10):
+        async with so.transaction(storage.target) as tx:
+            expect = sha256(b"old")
+            for rivals in (
+                [tx.move("a", "c"), tx.move("b", "c")],
+                [tx.delete("f", expect=expect), tx.write("f", b"new", expect=expect)],
+            ):
+                results = await asyncio.gather(*rivals, return_exceptions=True)
+                assert {type(result) for result in results} == {type(None), so.ConflictError}
+            await tx.rollback()
+
+
+@pytest.mark.asyncio
+async def test_a_publish_waits_for_every_call_that_has_started(storage):
+    async with so.transaction(storage.target) as tx:
+        await asyncio.gather(*(tx.write(str(n), b"") for n in range(300)), tx.publish())
+        assert len(storage.files()) == 300
+
+
+@on_both_loops
+async def test_the_producer_of_a_stream_may_use_a_savepoint_but_not_publish(storage):
+    async def pieces():
+        yield b"1"
+        async with tx.savepoint():
+            await tx.write("side", b"s")
+        with pytest.raises(so.InvalidInputError, match="finish the write"):
+            await tx.publish()
+        yield b"2"
+
+    async with so.transaction(storage.target) as tx:
+        await tx.write("stream", pieces())
+    assert storage.files() == {"stream": b"12", "side": b"s"}
+
+
+@pytest.mark.asyncio
+async def test_a_staged_file_cannot_mask_a_directory_from_its_deletion(storage):
+    storage.fill({"d/x": b"x"})
+    with pytest.raises(so.InvalidInputError, match="'d' is a directory"):
+        async with so.transaction(storage.target) as tx:
+            await tx.write("d", b"z")
+            await tx.delete("d", recursive=True)
+    async with so.transaction(storage.target) as tx:
+        await tx.delete("d", recursive=True)
+        await tx.append("d", b"z")
+        assert await tx.read("d") == b"z"
+    assert storage.files() == {"d": b"z"}
+
+
+@pytest.mark.parametrize("commit", [True, False])
+@pytest.mark.asyncio
+async def test_a_moved_directory_keeps_its_permissions_and_empty_folders(disk, commit):
+    disk.fill({"private/key": b"k"})
+    (disk.root / "private/empty").mkdir(0o750)
+    (disk.root / "private").chmod(0o700)
+    before = exactly(disk.root)
+    async with so.transaction(disk.root) as tx:
+        await tx.move("private", "via")
+        await tx.move("via", "moved")
+        assert await tx.exists("moved/empty")
+        await tx.publish()
+        if not commit:
+            await tx.rollback()
+    moved = {path.replace("private", "moved"): state for path, state in before.items()}
+    assert (exactly(disk.root), disk.leftovers()) == (moved if commit else before, [])
+
+
+@pytest.mark.parametrize(
+    ("call", "theirs"),
+    [
+        (lambda tx: tx.write("n", b"ours", expect=so.ABSENT), {"n": b"theirs"}),
+        (lambda tx: tx.move("d/a", "n"), {"n": b"theirs"}),
+        (lambda tx: tx.move("d/a", "b", overwrite=True), {"d/a": None}),
+        (lambda tx: tx.move("d", "e"), {"d/a": None}),
+    ],
+)
+@pytest.mark.asyncio
+async def test_a_change_between_validating_and_planning_is_a_conflict(monkeypatch, call, theirs):
+    def plan(self):
+        for path, data in theirs.items():
+            backend.put(path, data)
+        return real(self)
+
+    backend, real = MemoryBackend({"d/a": b"a", "b": b"b"}), Planner.plan
+    expected = {path: data for path, data in (backend.files() | theirs).items() if data}
+    monkeypatch.setattr(Planner, "plan", plan)
+    with pytest.raises(so.ConflictError):
+        async with so.transaction(backend) as tx:
+            await call(tx)
+    assert backend.files() == expected

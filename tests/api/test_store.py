@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import logging
 import os
@@ -131,3 +132,33 @@ def test_importing_loads_no_command_line_or_storage_package():
     code = "import sys, saga_overlay.sync; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"typer", "rich", "fsspec", "trio", "saga_overlay_backends"} & set(loaded)
+
+
+@pytest.mark.asyncio
+async def test_closing_a_store_reaches_transactions_opened_through_it(storage):
+    async with so.open_store(storage.target) as store:
+        with pytest.raises(so.TransactionClosedError):
+            async with so.transaction(store) as tx:
+                await tx.write("a", b"x")
+                await tx.publish()
+                await store.aclose()
+                assert storage.files() == {}
+
+
+@pytest.mark.asyncio
+async def test_a_rollback_that_comes_after_the_commit_says_so(storage):
+    started = asyncio.Event()
+
+    async def send(_):
+        started.set()
+        await asyncio.sleep(10)
+
+    step = so.Step("send", send, landed=lambda _: True)
+    async with so.transaction(storage.target, steps=[step]) as tx:
+        await tx.write("a", b"x")
+        committing = asyncio.create_task(tx.commit_with(step))
+        await started.wait()
+        with pytest.raises(so.TransactionClosedError, match="has committed"):
+            await tx.rollback()
+        await committing
+    assert storage.files() == {"a": b"x"}

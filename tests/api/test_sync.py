@@ -1,3 +1,4 @@
+import contextvars
 import inspect
 import subprocess
 import sys
@@ -88,3 +89,12 @@ def test_it_works_while_the_interpreter_exits(disk):
     """
     subprocess.run([sys.executable, "-c", code, disk.root], check=True)
     assert len(disk.files()) == 20
+
+
+def test_a_thread_outside_a_savepoint_gives_up_and_one_in_its_context_joins(storage):
+    with sync.transaction(storage.target, wait_timeout=0.05) as tx:
+        with tx.savepoint(), ThreadPoolExecutor() as pool:
+            pool.submit(contextvars.copy_context().run, tx.write, "inside", b"x").result()
+            with pytest.raises(so.InvalidInputError, match="copy_context"):
+                pool.submit(tx.write, "outside", b"x").result()
+    assert storage.files() == {"inside": b"x"}

@@ -142,3 +142,10 @@ def test_a_terminal_shows_progress_on_long_work(disk, source):
             shown += os.read(ours, 4096)
     assert (process.wait(), disk.files()["a"]) == (0, b"new")
     os.close(ours)
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-", "2>&-"])
+def test_output_that_fails_does_not_change_the_exit_code(disk, source, redirection):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *COMMAND, "apply", source, disk.root]
+    done = subprocess.run(command, capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr, len(disk.files())) == (0, False, 2)

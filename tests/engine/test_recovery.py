@@ -12,7 +12,7 @@ import saga_overlay as so
 from saga_overlay import sync
 from tests.support.faults import WRITES, fail
 from tests.support.processes import cli, crash, die
-from tests.support.trees import Disk, sha256
+from tests.support.trees import Disk, exactly, sha256
 
 OLD = {"a": b"old a", "b": b"old b", "log": b"1\n"}
 
@@ -203,3 +203,74 @@ def test_a_missing_backup_is_reported_and_not_taken_for_done(crashed):
         assert "backup is gone" in stuck.recovery.rollback_failures[0].message
         assert store.recover(resolve="keep-current").rolled_back == (stuck.id,)
     assert crashed.files() == OLD | {"a": b"new a"}
+
+
+def test_a_moved_file_whose_backup_is_gone_keeps_its_last_copy(disk):
+    disk.fill({"a": b"only copy"})
+    inode = (disk.root / "a").stat().st_ino
+    crash(disk.root, lambda tx: tx.move("a", "c"))
+    next(slot for slot in (disk.root / ".saga").iterdir() if slot.stat().st_ino == inode).unlink()
+    with sync.open_store(disk.root) as store:
+        assert len(store.recover().unresolved) == 1
+        [kept] = store.recover(resolve="keep-current").kept
+    assert disk.read_kept(kept.location) == b"only copy"
+
+
+def test_an_exchange_that_a_power_cut_tore_is_reported(disk):
+    disk.fill({"a": b"old"})
+    crash(disk.root, lambda tx: tx.write("a", b"new"))
+    (slot := disk.journal().with_suffix(".0")).unlink()
+    os.link(disk.root / "a", slot)
+    with sync.open_store(disk.root) as store:
+        [stuck] = store.recover().unresolved
+    assert "backup is gone" in stuck.recovery.rollback_failures[0].message
+
+
+def test_recovery_restores_the_very_files_even_if_their_lookalikes_are_there(disk):
+    def work(tx):
+        tx.delete("d", recursive=True)
+        tx.publish()
+        tx.write("d/x", b"same")
+
+    disk.fill({"d/x": b"same"})
+    (disk.root / "d").chmod(0o700)
+    before, inode = exactly(disk.root), (disk.root / "d/x").stat().st_ino
+    crash(disk.root, work)
+    assert cli("recover", disk.root).returncode == 0
+    assert (exactly(disk.root), (disk.root / "d/x").stat().st_ino) == (before, inode)
+
+
+def test_a_repeated_rollback_does_not_take_a_restored_file_for_its_own(disk, calls):
+    def work(tx):
+        tx.delete("a")
+        tx.publish()
+        tx.write("a", b"same")
+        tx.publish()
+        os.unlink(disk.root / "a")
+        with calls.once("unlink", before=die):
+            tx.rollback()
+
+    disk.fill({"a": b"same"})
+    crash(disk.root, work)
+    assert cli("recover", disk.root).returncode == 0
+    assert disk.files() == {"a": b"same"}
+
+
+def test_a_rollback_puts_back_a_parent_that_another_rollback_removed(disk):
+    with sync.open_store(disk.root) as store, store.transaction() as maker:
+        maker.write("d/a", b"a")
+        maker.publish()
+        store.run(lambda tx: tx.write("d/x", b"committed"))
+        with store.transaction() as deleter:
+            deleter.delete("d/x")
+            deleter.publish()
+            maker.rollback()
+            deleter.rollback()
+    assert disk.files() == {"d/x": b"committed"}
+
+
+def test_recovering_a_copy_made_of_hard_links_leaves_the_original_recoverable(crashed, tmp_path):
+    copy = Disk(shutil.copytree(crashed.root, tmp_path / "copy", copy_function=os.link))
+    for tree in (copy, crashed):
+        assert cli("recover", tree.root).returncode == 0
+        assert (tree.files(), tree.leftovers()) == (OLD, [])

@@ -8,6 +8,8 @@ import pytest
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._overlay import source as source_module
+from saga_overlay_backends.memory import MemoryBackend
+from tests.support.faults import BackendCalls
 from tests.support.loops import on_both_loops
 from tests.support.trees import exactly, fill
 
@@ -183,3 +185,38 @@ async def test_rival_applies_queue(storage, tmp_path):
         group.start_soon(apply, fill(tmp_path / "one", ONE))
         group.start_soon(apply, fill(tmp_path / "two", TWO))
     assert storage.files() in (ONE, TWO)
+
+
+@pytest.mark.parametrize("pattern", ["./#local", "#local", "in/#local", "/in/#local"])
+def test_prune_spares_a_file_however_its_exclusion_is_spelled(disk, source, pattern):
+    disk.fill({"in/#local": b"mine"})
+    with pytest.raises(so.InvalidInputError, match="absolute"):
+        sync.apply_overlay(
+            source, disk.root, into="in", prune=True, exclude=f"{disk.root}/in/#local"
+        )
+    with pytest.raises(so.InvalidInputError, match=r"\.git"):
+        sync.apply_overlay(source, disk.root, into=".git", prune=True)
+    sync.apply_overlay(source, disk.root, into="in", prune=True, exclude=pattern)
+    assert disk.files()["in/#local"] == b"mine"
+
+
+def test_where_case_is_ignored_prune_does_not_delete_the_wanted_file(tmp_path):
+    def ignoring_case(name, args, proceed):
+        if name != "inspect":
+            return proceed()
+        return {
+            path: backend.inspect([path.upper()], digest=True)[path.upper()] for path in args[0]
+        }
+
+    hooks, backend = BackendCalls(), MemoryBackend({"README": b"same"})
+    source = fill(tmp_path, {"Readme": b"same"})
+    with hooks.hooked(ignoring_case), pytest.raises(so.InvalidInputError, match="one file"):
+        sync.apply_overlay(source, hooks.wrap(backend), into=".", prune=True)
+    assert backend.files() == {"README": b"same"}
+
+
+def test_a_discarded_overlay_is_not_in_the_commit(storage, source):
+    with sync.transaction(storage.target) as tx, pytest.raises(KeyError), tx.savepoint():
+        tx.apply_overlay(source)
+        raise KeyError
+    assert (tx.result.digest, storage.files()) == (None, {})

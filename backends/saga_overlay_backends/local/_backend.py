@@ -36,8 +36,8 @@ from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._session import LocalSession
 from saga_overlay_backends.local._space import (
     ARTIFACTS,
+    Seal,
     Space,
-    sealed_length,
     subdirectory,
     transactions,
 )
@@ -164,7 +164,7 @@ class LocalBackend(Backend):
         with self._state() as state:
             if state is None:
                 return Journal()
-            sealed = sealed_length(transactions(os.listdir(state)).get(id, ()))
+            sealed = Seal.among(transactions(os.listdir(state)).get(id, ())).length
             data, origin = b"", b""
             try:
                 with journal_format.reading(Place(state, f"{id}.journal")) as descriptor:
@@ -288,5 +288,5 @@ def _claimant(state: int, id: str, endings: list[str]) -> Claimant | None:
             return None
     except JournalError:
         return Claimant(id=id, live=live, claims=None)
-    lost = not live and not contents.claims and contents.length < sealed_length(endings)
+    lost = not live and contents.length < Seal.among(endings).claims
     return Claimant(id=id, live=live, claims=None if lost else contents.claims)

@@ -46,11 +46,17 @@ def observe(bench: Workbench, operation: Operation) -> Observation:
     found = entries.describe(slot)
     if action in (Action.DELETE, Action.RMDIR):
         if found.kind is Kind.MISSING:
-            return Observation(landed=False)
+            # With the file in neither place, it was deleted and its backup is lost.
+            lost = action is Action.DELETE and _current(bench, path, digest=False) == MISSING
+            return Observation(landed=lost and _is_sealed(bench, operation))
         current = _current(bench, path)
-        ours = current.kind is Kind.MISSING and bench.tree.find(path) is not None
+        ours = current.kind is Kind.MISSING and not _is_below_a_file(bench, path)
         return Observation(landed=True, ours=ours, current=current, backup=found)
     if action is Action.REPLACE and not _was_swapped(bench, operation, found):
+        # A power cut can tear an exchange on ext4 without a journal, and leave the new file twice.
+        torn = found.kind is Kind.FILE and bench.tried is None and not bench.copied
+        if torn and entries.same_inode(found, _current(bench, path, digest=False)):
+            return Observation(landed=True, ours=True, current=found, staged=True)
         return Observation(landed=False, staged=found.kind is Kind.FILE)
     current = _current(bench, path)
     ours = _is(bench, current, operation.after, operation.before)
@@ -66,6 +72,9 @@ def observe(bench: Workbench, operation: Operation) -> Observation:
 
 def revert(bench: Workbench, operation: Operation) -> None:
     action, path = operation.action, operation.path
+    if action in (Action.DELETE, Action.RMDIR) and bench.tree.find(path) is None:
+        # Another transaction made the parent, found it empty, and removed it in its rollback.
+        _make_parents(bench, path)
     target, slot = bench.tree.place(path), bench.space.slot(operation.slot)
     _will_change(bench, operation)
     if action is Action.APPEND:
@@ -92,7 +101,10 @@ def revert(bench: Workbench, operation: Operation) -> None:
 
 def keep_current(bench: Workbench, operation: Operation) -> str | None:
     slot = bench.space.slot(operation.slot)
-    if operation.action in (Action.REPLACE, Action.DELETE) and slot.stat() is not None:
+    if (
+        operation.action in (Action.CREATE, Action.REPLACE, Action.DELETE)
+        and slot.stat() is not None
+    ):
         return bench.space.keep(slot, str(operation.slot))
     return None
 
@@ -103,11 +115,7 @@ def restore(bench: Workbench, operation: Operation) -> str | None:
     _will_change(bench, operation)
     if operation.action is Action.APPEND:
         return _restore_append(bench, operation)
-    for parent in reversed([*ancestors(path)][:-1]):
-        place = bench.tree.place(parent)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(place.name, dir_fd=place.directory)
-            bench.touch(parent)
+    _make_parents(bench, path)
     target = bench.tree.place(path)
     kept = None if target.stat() is None else bench.space.keep(target, str(operation.slot))
     bench.tree.unpin(path)
@@ -140,6 +148,22 @@ def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool
     return found.kind is not Kind.MISSING and not journaled and _is_sealed(bench, operation)
 
 
+def _make_parents(bench: Workbench, path: str) -> None:
+    for parent in reversed([*ancestors(path)][:-1]):
+        place = bench.tree.place(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(place.name, dir_fd=place.directory)
+            bench.touch(parent)
+
+
+def _is_below_a_file(bench: Workbench, path: str) -> bool:
+    try:
+        bench.tree.place(path)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        return isinstance(error, NotADirectoryError)
+    return False
+
+
 def _will_change(bench: Workbench, operation: Operation) -> None:
     if operation.action is Action.APPEND:
         bench.dirty_files.add(operation.path)
@@ -166,7 +190,7 @@ def _is(bench: Workbench, found: Entry, wanted: Entry, other: Entry) -> bool:
 
 def _is_sealed(bench: Workbench, operation: Operation) -> bool:
     offset = operation.memo.partition(":")[0]
-    return not offset.isdecimal() or len(offset) > 18 or int(offset) < bench.space.sealed
+    return not offset.isdecimal() or len(offset) > 18 or int(offset) < bench.space.sealed.length
 
 
 def _was_swapped(bench: Workbench, operation: Operation, found: Entry) -> bool:
@@ -252,7 +276,7 @@ def _take_back(bench: Workbench, operation: Operation, slot: Place, target: Plac
 
 def _remove_if_empty(bench: Workbench, path: str, target: Place) -> None:
     status, pinned = target.stat(), bench.tree.pins.get(path)
-    if status is None or pinned not in (None, identity(status)):
+    if status is None or (pinned is not None and pinned[0] != identity(status)):
         return
     bench.tree.unpin(path)
     try:

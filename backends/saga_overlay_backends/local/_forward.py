@@ -31,8 +31,10 @@ def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
     path, action = operation.path, operation.action
     slot = bench.space.slot(operation.slot, create=True)
     directory = bench.tree.nearest(path)
+    if action is Action.MKDIR and item.like is not None:
+        _twin(bench, item.like, slot)
     if operation.after.kind is not Kind.FILE:
-        return operation
+        return replace(operation, memo=str(offset))
     if item.data is None:
         descriptor = slot.open()
     elif item.like is None and action is Action.CREATE:
@@ -96,10 +98,12 @@ def publish(bench: Workbench, operation: Operation) -> None:
         elif action is Action.DELETE:
             target.rename(slot)
         elif action is Action.MKDIR:
-            _make_directory(bench, operation, target)
+            _make_directory(bench, operation, slot, target)
         else:
             _remove_directory(bench, path, slot, target)
     except OSError as error:
+        if error.errno == errno.ENOENT and action is Action.DELETE:
+            del bench.tried[operation.slot]
         if error.errno == errno.ENOENT and action in (Action.CREATE, Action.MKDIR):
             raise ConflictError(ConflictReason.PARENT_CHANGED, [path.rpartition("/")[0]]) from None
         if isinstance(error, FileExistsError) or error.errno in (errno.ENOENT, errno.ENOTEMPTY):
@@ -171,10 +175,24 @@ def _append(bench: Workbench, operation: Operation, slot: Place, target: Place) 
             raise _drift(operation.path)
 
 
-def _make_directory(bench: Workbench, operation: Operation, target: Place) -> None:
+def _twin(bench: Workbench, path: str, slot: Place) -> None:
+    """Make an empty directory with the metadata of the one at ``path``, if there is one."""
+    try:
+        original = bench.tree.directory(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    os.mkdir(slot.name, dir_fd=slot.directory)
+    with opened(slot, DIRECTORY) as twin:
+        metadata.copy(original, twin, path)
+
+
+def _make_directory(bench: Workbench, operation: Operation, slot: Place, target: Place) -> None:
     # Transactions on different files share a new parent, so another may have just made it.
     with contextlib.suppress(FileExistsError):
-        os.mkdir(target.name, dir_fd=target.directory)
+        if slot.stat() is None:
+            os.mkdir(target.name, dir_fd=target.directory)
+        else:
+            bench.renames.move(slot, target)
     try:
         bench.tree.directory(operation.path)
     except NotADirectoryError:
@@ -193,11 +211,9 @@ def _remove_directory(bench: Workbench, path: str, slot: Place, target: Place) -
             if error.errno != errno.EXDEV:
                 raise
             # overlayfs cannot rename a directory of a lower layer, so a twin stands in for it.
-            os.mkdir(slot.name, dir_fd=slot.directory)
-            with opened(slot, DIRECTORY) as twin:
-                metadata.copy(directory, twin, path)
-                if bench.durable:
-                    system.flush(slot.directory)
+            _twin(bench, path, slot)
+            if bench.durable:
+                system.flush(slot.directory)
             os.rmdir(target.name, dir_fd=target.directory)
         else:
             if system.names_in(directory):

@@ -51,6 +51,7 @@ class Contents:
     #: Each with the offset of its line.
     verdicts: list[tuple[Verdict, int]] = field(default_factory=list)
     length: int = 0
+    claims_end: int = 0
 
 
 def _checksum(body: bytes, offset: int) -> bytes:
@@ -112,6 +113,7 @@ def parse(data: bytes) -> Contents:
         kind, _, payload = body.partition(b" ")
         if kind == CLAIM:
             contents.claims.append(payload)
+            contents.claims_end = end + 1
         elif kind == RECORD:
             contents.records.append(payload)
         elif kind == VERDICT and payload in _VERDICTS:
@@ -152,6 +154,7 @@ class JournalFile:
     def __init__(self, descriptor: int, durable: bool) -> None:
         self.descriptor = descriptor
         self.length = 0
+        self.claims_end = 0
         self.verdicts: list[tuple[Verdict, int]] = []
         self._durable = durable
         self._preamble = b""
@@ -198,6 +201,8 @@ class JournalFile:
         data = lead + _line(kind, payload, offset)
         write_all(self.descriptor, data, self.length)
         self.length += len(data)
+        if kind == CLAIM:
+            self.claims_end = self.length
         return offset
 
     def record_verdict(self, round: int, verdict: Verdict) -> Verdict:
@@ -231,10 +236,11 @@ class JournalFile:
 
     def adopt(self, contents: Contents) -> None:
         self.length, self.verdicts = contents.length, contents.verdicts
+        self.claims_end = contents.claims_end
 
     def clear(self) -> None:
         os.ftruncate(self.descriptor, 0)
-        self.length = 0
+        self.length = self.claims_end = 0
 
     def flush(self) -> None:
         if self._durable:

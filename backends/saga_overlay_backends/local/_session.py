@@ -33,7 +33,7 @@ from saga_overlay_backends.local._entries import CHUNK
 from saga_overlay_backends.local._journal import CLAIM, RECORD, JournalFile
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._root import Root
-from saga_overlay_backends.local._space import sealed_length, slot_path, transactions
+from saga_overlay_backends.local._space import Seal, slot_path, transactions
 from saga_overlay_backends.local._system import Place
 from saga_overlay_backends.local._tree import Explained, Tree, failure, identity
 from saga_overlay_backends.local._workbench import Workbench
@@ -56,7 +56,7 @@ class LocalSession(Session):
 
     def resume(self) -> None:
         """Take up where a dead owner left off. The engine reads the journal, and judges damage."""
-        self._space.sealed = sealed_length(self._space.endings())
+        self._space.sealed = Seal.among(self._space.endings())
         with contextlib.suppress(JournalError):
             contents = journal_format.parse(journal_format.read(self._journal.descriptor))
             origin = journal_format.origin_of(self._space.state, self._journal.descriptor)
@@ -107,12 +107,12 @@ class LocalSession(Session):
         with Explained("write to", STATE_DIRECTORY):
             journal.append(RECORD, record)
             if self._bench.durable:
-                names = space.directories() if self._prepared or not space.sealed else []
+                names = space.directories() if self._prepared or not space.sealed.length else []
                 system.start_writeback(journal.descriptor)
                 everything: list[Place | int] = [*self._prepared, journal.descriptor, *names]
                 system.each(_flush, everything)
             self._prepared = []
-            space.seal(journal.length)
+            space.seal(Seal(journal.length, journal.claims_end))
 
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
         """Ends with the second barrier: the directories, and the files that were appended to."""
@@ -155,7 +155,7 @@ class LocalSession(Session):
                 return verdict
             verdict = journal.record_verdict(round, verdict)
         with contextlib.suppress(OSError):
-            self._space.seal(journal.length)
+            self._space.seal(Seal(journal.length, journal.claims_end))
         return verdict
 
     def observe(self, operation: Operation) -> Observation:
@@ -187,20 +187,13 @@ class LocalSession(Session):
             endings = space.endings()
             if committed and len(operations) <= _REAPED_AT_MOST:
                 self._hold_small_slots(operations)
-            if not committed:
-                # The slots are the evidence that a rollback goes by. So that none is repeated on
-                # half of it, the journal is emptied before the first of them is deleted.
-                space.unseal(endings)
-                if bench.durable and space.sealed:
-                    system.flush(space.state)
-                self._journal.clear()
-                if operations:
-                    self._journal.flush()
+            named = committed or self._void_journal(endings, bool(operations))
             space.delete_slots(endings)
             space.unseal(endings)
             if bench.tried is None:
                 space.delete_artifact()
-            space.journal.unlink()
+            if named:
+                space.journal.unlink()
             self._finished = True
         return kept
 
@@ -227,6 +220,27 @@ class LocalSession(Session):
                 self._space.close()
                 self._bench.tree.close()
                 self._root.reaper.close(self._deleted)
+
+    def _void_journal(self, endings: list[str], published: bool) -> bool:
+        """Empty the journal of a finished rollback, and say whether it still has its name.
+
+        The slots are the evidence that a rollback goes by. None may be repeated on half of it.
+        """
+        space, journal = self._space, self._journal
+        logged = self._bench.durable and (published or space.sealed.length > 0)
+        space.unseal(endings)
+        if logged:
+            system.flush(space.state)
+        if os.fstat(journal.descriptor).st_nlink > 1:
+            # A copy of the tree made of hard links still needs it.
+            space.journal.unlink()
+            if logged:
+                system.flush(space.state)
+            return False
+        journal.clear()
+        if logged:
+            journal.flush()
+        return True
 
     def _hold_small_slots(self, operations: Sequence[Operation]) -> None:
         """A large file is not held, so that its space is free when the commit returns."""

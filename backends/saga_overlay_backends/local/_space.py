@@ -9,7 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from typing import Final
+from typing import Final, NamedTuple
 
 from saga_overlay.backend import STATE_DIRECTORY
 from saga_overlay_backends.local._system import DIRECTORY, Place, each, flush, names_in
@@ -19,7 +19,9 @@ KEPT: Final = "kept"
 
 #: Further slots go into a directory of their own, so that the state directory stays quick to list.
 _SLOTS_BESIDE_JOURNAL: Final = 16
-_NAME: Final = re.compile(r"([0-9a-f]{24})\.(journal|slots|sealed-\d{1,18}|\d+(?:\.held)?)")
+_NAME: Final = re.compile(
+    r"([0-9a-f]{24})\.(journal|slots|sealed-\d{1,18}-\d{1,18}|\d+(?:\.held)?)"
+)
 
 
 def transactions(names: Iterable[str]) -> dict[str, list[str]]:
@@ -31,8 +33,21 @@ def transactions(names: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def sealed_length(endings: Iterable[str]) -> int:
-    return max((int(e[7:]) for e in endings if e.startswith("sealed-")), default=0)
+class Seal(NamedTuple):
+    """A note outside the journal of how much of it is flushed, and may have been acted on."""
+
+    length: int = 0
+    #: Where the last claim in that part ends.
+    claims: int = 0
+
+    @classmethod
+    def among(cls, endings: Iterable[str]) -> Seal:
+        matches = (re.fullmatch(r"sealed-(\d+)-(\d+)", ending) for ending in endings)
+        return max((cls(int(match[1]), int(match[2])) for match in matches if match), default=cls())
+
+    @property
+    def ending(self) -> str:
+        return f"sealed-{self.length}-{self.claims}"
 
 
 def slot_path(id: str, slot: int) -> str:
@@ -66,7 +81,7 @@ class Space:
         self.state = state
         self.id = id
         self.journal = Place(state, f"{id}.journal")
-        self.sealed = 0
+        self.sealed = Seal()
         self._durable = durable
         self._many = Place(state, f"{id}.slots")
         self._many_descriptor: int | None = None
@@ -88,17 +103,13 @@ class Space:
     def directories(self) -> list[int]:
         return [self.state, *([] if self._many_descriptor is None else [self._many_descriptor])]
 
-    def seal(self, length: int) -> None:
-        """Note, outside the journal, that this much of it is flushed and may have been acted on."""
-        seal = self._named(f"sealed-{length}")
-        if self.sealed:
-            try:
-                self._named(f"sealed-{self.sealed}").rename(seal)
-            except FileNotFoundError:
-                self.sealed = 0
-        if not self.sealed:
-            os.close(seal.open(os.O_WRONLY | os.O_CREAT))
-        self.sealed = length
+    def seal(self, seal: Seal) -> None:
+        old, new = self._named(self.sealed.ending), self._named(seal.ending)
+        if self.sealed.length and old.stat() is not None:
+            old.rename(new)
+        else:
+            os.close(new.open(os.O_WRONLY | os.O_CREAT))
+        self.sealed = seal
 
     def endings(self) -> list[str]:
         start = f"{self.id}."
@@ -123,9 +134,9 @@ class Space:
         return f"{STATE_DIRECTORY}/{KEPT}/{self.id}/{free}"
 
     def keep_all(self) -> str:
-        # The seal goes last but for the journal, so that until then the damage stays visible.
+        # The seal goes last, so that until then the damage stays visible.
         for ending in sorted(
-            self.endings(), key=lambda e: (e == "journal", e.startswith("sealed"))
+            self.endings(), key=lambda e: (e.startswith("sealed"), e == "journal")
         ):
             self.keep(self._named(ending), ending)
         return f"{STATE_DIRECTORY}/{KEPT}/{self.id}"

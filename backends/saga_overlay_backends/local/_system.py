@@ -29,6 +29,7 @@ _sync_file_range = getattr(_libc, "sync_file_range", None)
 if _sync_file_range is not None:
     _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 _SYNC_FILE_RANGE_WRITE = 2
+_FS_IOC_GETVERSION = 0x80007601 | ctypes.sizeof(ctypes.c_long) << 16
 
 _pool: ThreadPoolExecutor
 
@@ -142,6 +143,14 @@ def path_of(descriptor: int) -> str | None:
         return os.readlink(f"/proc/self/fd/{descriptor}")
     except OSError:
         return None
+
+
+def generation_of(descriptor: int) -> bytes:
+    """Tells apart inodes that have had the same number, where the file system knows."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8))
+    return b""
 
 
 def mount_of(descriptor: int) -> object:

@@ -18,11 +18,13 @@ from saga_overlay.backend import (
     is_reserved,
     is_within,
 )
-from saga_overlay_backends.local._system import DIRECTORY, Place, mount_of
+from saga_overlay_backends.local._system import DIRECTORY, Place, generation_of, mount_of
 
 _OPEN_AT_MOST: Final = 16
 
 Identity = tuple[int, int]
+#: With the inode's generation, since ext4 gives a freed number to the very next directory.
+Pin = tuple[Identity, bytes]
 
 
 def identity(status: os.stat_result) -> Identity:
@@ -146,13 +148,20 @@ class PinnedTree(Tree):
 
     def __init__(self, root: int) -> None:
         super().__init__(root)
-        self.pins: dict[str, Identity] = {}
+        self.pins: dict[str, Pin] = {}
         #: For a rollback: go after a directory that was renamed, rather than report it.
         self.following = False
-        self._elsewhere: dict[Identity, str] | None = None
+        self._elsewhere: dict[Pin, str] | None = None
+
+    def directory(self, path: str) -> int:
+        descriptor = super().directory(path)
+        if self.following and path and os.fstat(descriptor).st_nlink == 0:
+            self.unpin(path)
+            return super().directory(path)
+        return descriptor
 
     def unpin(self, path: str) -> None:
-        """The transaction itself removes this directory, which has none below it."""
+        """This directory is removed, and so has none below it."""
         self.pins.pop(path, None)
         for inner in [inner for inner in self._open if is_within(inner, path)]:
             os.close(self._open.pop(inner))
@@ -172,7 +181,7 @@ class PinnedTree(Tree):
                 parent
                 for parent in (path, *ancestors(path))
                 if (found := _identify(fresh, parent))
-                and (found[0], mount_of(fresh.directory(parent))) != own
+                and (found[0][0], mount_of(fresh.directory(parent))) != own
             ]
         mount = mounts[-1] if mounts else path.rpartition("/")[0]
         return InvalidInputError(
@@ -188,8 +197,8 @@ class PinnedTree(Tree):
                 raise
             return self._lost(path, pinned)
         try:
-            found = identity(os.fstat(descriptor))
-            if found[0] != os.fstat(self.root).st_dev and not self.following:
+            found = _pin(descriptor)
+            if found[0][0] != os.fstat(self.root).st_dev and not self.following:
                 raise self.crossing(path)
         except BaseException:
             os.close(descriptor)
@@ -199,7 +208,7 @@ class PinnedTree(Tree):
         os.close(descriptor)
         return self._lost(path, self.pins[path])
 
-    def _lost(self, path: str, pinned: Identity) -> int:
+    def _lost(self, path: str, pinned: Pin) -> int:
         if self.following:
             with Tree(os.dup(self.root)) as fresh:
                 if self._elsewhere is None:
@@ -214,9 +223,13 @@ class PinnedTree(Tree):
         raise ConflictError(ConflictReason.PARENT_CHANGED, [path])
 
 
-def _identify(tree: Tree, path: str) -> Identity | None:
+def _pin(descriptor: int) -> Pin:
+    return identity(os.fstat(descriptor)), generation_of(descriptor)
+
+
+def _identify(tree: Tree, path: str) -> Pin | None:
     try:
-        return identity(os.fstat(tree.directory(path)))
+        return _pin(tree.directory(path))
     except (FileNotFoundError, NotADirectoryError, InvalidInputError):
         return None
 

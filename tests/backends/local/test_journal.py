@@ -1,5 +1,7 @@
 """A journal is untrusted input."""
 
+import contextlib
+import itertools
 import os
 import zlib
 
@@ -8,7 +10,7 @@ import pytest
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._model import limits
-from tests.support.processes import cli, crash
+from tests.support.processes import cli, crash, killed_at_write
 from tests.support.trees import Disk, exactly
 
 OLD = {"aaaa": b"old a", "bbbb": b"old b"}
@@ -128,3 +130,32 @@ def test_a_tail_that_a_power_cut_zeroed_is_still_ours(disk):
     with sync.open_store(disk.root) as store:
         assert len(store.recover().rolled_back) == 1
     assert disk.files() == {"log": b"1\n"}
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_damage_blocks_every_path_if_and_only_if_a_claim_is_lost(disk, batch):
+    crash(disk.root, lambda tx: (tx.write("a", b"1"), tx.publish(), tx.write("b", b"1")))
+    path = b'"path":"%c"' % b"ab"[batch]
+    disk.journal().write_bytes(disk.journal().read_bytes().replace(path, path.upper()))
+    with sync.open_store(disk.root) as store:
+        with pytest.raises(so.RecoveryRequiredError):
+            store.run(lambda tx: tx.read("b"))
+        with contextlib.suppress(so.RecoveryRequiredError):
+            store.run(lambda tx: tx.write("unrelated", b"x"))
+    assert ("unrelated" in disk.files()) == (batch == 1)
+
+
+def test_a_journal_that_is_half_set_aside_is_still_damaged(crashed, calls):
+    def set_aside():
+        with sync.open_store(crashed.root) as store:
+            for item in store.pending():
+                store.recover(item.id, resolve="keep-current")
+
+    journal = crashed.journal()
+    journal.write_bytes(DAMAGE["cut-at-a-line"][0](journal.read_bytes()))
+    for n in itertools.count():
+        if not killed_at_write(calls, n, set_aside):
+            break
+        with sync.open_store(crashed.root) as store:
+            assert journal.stem not in store.recover().rolled_back
+    assert set(OLD.values()) <= set(Disk(crashed.root / ".saga").files().values())

@@ -305,3 +305,20 @@ def test_a_crash_leaves_no_second_skill_for_a_loader_to_find(disk):
     disk.fill({"review/SKILL.md": b"old", "other/SKILL.md": b"old"})
     crash(disk.root, work)
     assert list(disk.root.rglob("*.md")) == [disk.root / "other/SKILL.md"]
+
+
+def test_a_new_directory_with_a_reused_inode_is_not_taken_for_the_parent(mounts):
+    disk = Disk(mounts.image("ext4") / "root")
+    disk.fill({"d/x": b"old"} | {f"other/{n}/x": b"old" for n in range(40)})
+    inode = (disk.root / "d").stat().st_ino
+    with pytest.raises(so.RollbackError), sync.transaction(disk.root) as tx:
+        tx.delete("d/x")
+        tx.publish()
+        tx.delete("other", recursive=True)
+        tx.publish()
+        (disk.root / "d").rmdir()
+        (disk.root / "unrelated").mkdir()
+        assert (disk.root / "unrelated").stat().st_ino == inode
+    with sync.open_store(disk.root) as store:
+        assert len(store.recover().rolled_back) == 1
+    assert (disk.files()["d/x"], os.listdir(disk.root / "unrelated")) == (b"old", [])
