@@ -66,6 +66,7 @@ class Driver:
         self.wait_timeout = wait_timeout
         self._lapse: tuple[anyio.CancelScope, anyio.Event] | None = None
         self._waiting_for: str | None = None
+        self._waiting_since = 0.0
         #: Whether the action of ``commit_with`` took effect. ``None`` while that is unknown.
         self._landed: bool | None = False
 
@@ -202,24 +203,25 @@ class Driver:
                 work()
             return obstacle
 
-        start, turnstile = anyio.current_time(), self._site.turnstile
-        deadline = start + self.wait_timeout
+        deadline, turnstile = anyio.current_time() + self.wait_timeout, self._site.turnstile
         if wanted and turnstile.join(self.id, wanted):
             while ahead := turnstile.ahead(self.id):
                 await self._wait(ahead[0], deadline, ahead[1].wait)
         while obstacle := await io(attempt, on_interrupt=self.monitor.stop):
             if obstacle.move is Move.RECOVER and await self._recover(obstacle):
                 continue
-            # Poll less often as the wait grows, but never add much to it.
-            pause = min(0.001 + (anyio.current_time() - start) / 16, 0.05)
-            pause *= random.uniform(0.5, 1)
-            await self._wait(obstacle, deadline, functools.partial(anyio.sleep, pause))
+            await self._wait(obstacle, deadline, self._pause)
+
+    async def _pause(self) -> None:
+        """Poll less often the longer one transaction is in the way, but never add much to that."""
+        waited = anyio.current_time() - self._waiting_since
+        await anyio.sleep(min(0.002 + waited / 8, 0.05) * random.uniform(0.5, 1))
 
     async def _wait(
         self, obstacle: Obstacle, deadline: float, until: Callable[[], Awaitable[object]]
     ) -> None:
         if obstacle.id != self._waiting_for:
-            self._waiting_for = obstacle.id
+            self._waiting_for, self._waiting_since = obstacle.id, anyio.current_time()
             self.monitor.emit(Phase.WAITING, subject=obstacle.id)
         with anyio.CancelScope(deadline=deadline):
             await until()

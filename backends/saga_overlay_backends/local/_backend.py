@@ -235,7 +235,9 @@ class LocalBackend(Backend):
         state = self._root.state(create=not adopting)
         if state is None:
             return None
-        space = Space(state, id, self._durable)
+        space = Space(
+            state, id, self._durable, predictable=self._renames.exchanges and not adopting
+        )
         held: list[Space | Tree | JournalFile] = [space]
         try:
             held.append(tree := PinnedTree(self._root.descriptor()))

@@ -9,11 +9,14 @@ from typing import Final
 from msgspec.structs import replace
 
 from saga_overlay.backend import MISSING, Entry, Kind
+from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local._system import Place
 
 CHUNK: Final = 1 << 20
 #: Up to this size a file is hashed again where it matters most, whatever its timestamps say.
 _SMALL: Final = 64 << 10
+# Marks at the end of a version: the file has no extended attributes; its timestamps may lie.
+_BARE: Final = "-"
 _RACY: Final = "?"
 
 
@@ -52,7 +55,14 @@ def untouched(status: os.stat_result, entry: Entry, in_place: bool) -> bool:
     expected = signature(status)
     if in_place or status.st_nlink > 1 or entry.shared:
         return entry.version.startswith(expected)
-    return entry.version.removesuffix(_RACY) == f"{expected}{status.st_ctime_ns}"
+    return entry.version.rstrip(_BARE + _RACY) == f"{expected}{status.st_ctime_ns}"
+
+
+def has_only(entry: Entry, status: os.stat_result) -> bool:
+    """Whether ``entry`` has no metadata but this mode and owner, while it is :func:`untouched`."""
+    owned = f":{status.st_mode}:{status.st_uid}:{status.st_gid}:"
+    stamps, _, rest = entry.version.rpartition(owned)
+    return stamps.count(":") == 2 and _BARE in rest[1:] and not entry.shared
 
 
 def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -> Entry:
@@ -63,7 +73,11 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
     if kind is not Kind.FILE:
         return Entry(kind=kind)
     version = f"{signature(status)}{status.st_ctime_ns}"
-    if known is not None and known.sha256 is not None and known.version == version:
+    if (
+        known is not None
+        and known.sha256 is not None
+        and known.version.removesuffix(_BARE) == version
+    ):
         return known
     if digest:
         try:
@@ -72,6 +86,7 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
             return MISSING
         try:
             sha256, size = hash_file(descriptor, size)
+            version += _BARE * (not metadata.attributes(descriptor))
         finally:
             os.close(descriptor)
     return Entry(
@@ -85,14 +100,13 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
 
 
 def hash_file(descriptor: int, expected: int) -> tuple[str, int]:
-    digest, size, step = hashlib.sha256(), 0, _SMALL
+    digest, size, step = hashlib.sha256(), 0, min(expected + 1, CHUNK)
     while chunk := os.read(descriptor, step):
         digest.update(chunk)
         size += len(chunk)
         if size == expected and len(chunk) < step:
             break
-        if size >= _SMALL:
-            step = CHUNK
+        step = CHUNK
     return digest.hexdigest(), size
 
 

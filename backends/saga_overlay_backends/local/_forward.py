@@ -139,8 +139,11 @@ def is_in_place(bench: Workbench, operation: Operation) -> bool:
 
 
 def _dress(bench: Workbench, item: Staging, descriptor: int) -> os.stat_result:
-    path = item.operation.path
-    if item.like is not None:
+    path, status = item.operation.path, os.fstat(descriptor)
+    alike = (
+        item.like == path and not item.keep_time and entries.has_only(item.operation.before, status)
+    )
+    if item.like is not None and (not alike or metadata.attributes(descriptor)):
         try:
             source = bench.tree.place(item.like).open()
         except (FileNotFoundError, NotADirectoryError):
@@ -151,7 +154,7 @@ def _dress(bench: Workbench, item: Staging, descriptor: int) -> os.stat_result:
             os.close(source)
         if item.keep_time:
             os.utime(descriptor, ns=(old.st_atime_ns, old.st_mtime_ns))
-    status = os.fstat(descriptor)
+        status = os.fstat(descriptor)
     mode = stat.S_IMODE(status.st_mode) if item.mode is None else item.mode
     if item.executable is not None:
         mode = metadata.with_executable(mode, item.executable)

@@ -79,7 +79,7 @@ def _chown(descriptor: int, user: int, group: int) -> bool:
 
 if sys.platform == "linux":
 
-    def _attributes(descriptor: int) -> list[str]:
+    def attributes(descriptor: int) -> list[str]:
         try:
             return os.listxattr(descriptor)
         except OSError as error:
@@ -88,8 +88,8 @@ if sys.platform == "linux":
             return []
 
     def _copy_attributes(source: int, target: int, path: str) -> bool:
-        names = [name for name in _attributes(source) if name not in _NOT_COPIED]
-        inherited = {_ACL, _DEFAULT_ACL}.intersection(_attributes(target)).difference(names)
+        names = [name for name in attributes(source) if name not in _NOT_COPIED]
+        inherited = {_ACL, _DEFAULT_ACL}.intersection(attributes(target)).difference(names)
         for name in inherited:
             os.removexattr(target, name)
         if names:
@@ -104,13 +104,16 @@ if sys.platform == "linux":
         return bool(names or inherited)
 
     def _inherit_acl(directory: int, descriptor: int) -> None:
-        if _DEFAULT_ACL in _attributes(directory):
+        if _DEFAULT_ACL in attributes(directory):
             os.setxattr(descriptor, _ACL, os.getxattr(directory, _DEFAULT_ACL))
             os.fchmod(descriptor, os.fstat(descriptor).st_mode & 0o666)
-        elif _ACL in _attributes(descriptor):
+        elif _ACL in attributes(descriptor):
             os.removexattr(descriptor, _ACL)
 
 else:
+
+    def attributes(descriptor: int) -> list[str]:
+        return []
 
     def _copy_attributes(source: int, target: int, path: str) -> bool:
         return False

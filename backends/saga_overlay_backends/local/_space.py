@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 from saga_overlay.backend import STATE_DIRECTORY
-from saga_overlay_backends.local._system import DIRECTORY, Place, each, flush, names_in
+from saga_overlay_backends.local._system import DIRECTORY, UNSUPPORTED, Place, each, flush, names_in
 
 ARTIFACTS: Final = "recovery"
 KEPT: Final = "kept"
@@ -77,21 +77,26 @@ def subdirectory(parent: int, name: str, *, create: bool, durable: bool = False)
 class Space:
     """Owns a descriptor of the state directory."""
 
-    def __init__(self, state: int, id: str, durable: bool) -> None:
+    def __init__(self, state: int, id: str, durable: bool, *, predictable: bool) -> None:
         self.state = state
         self.id = id
         self.journal = Place(state, f"{id}.journal")
         self.sealed = Seal()
         self._durable = durable
+        #: The endings of its slots, if they are known without a listing.
+        self._known: set[str] | None = set() if predictable else None
         self._many = Place(state, f"{id}.slots")
         self._many_descriptor: int | None = None
 
     def slot(self, number: int, *, create: bool = False) -> Place:
         """With ``create``, also make the directory that the slot belongs in."""
         if number < _SLOTS_BESIDE_JOURNAL:
+            if create and self._known is not None:
+                self._known.add(str(number))
             return Place(self.state, f"{self.id}.{number}")
         if self._many_descriptor is None:
             if create:
+                self._known = None
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(self._many.name, dir_fd=self.state)
             try:
@@ -104,14 +109,23 @@ class Space:
         return [self.state, *([] if self._many_descriptor is None else [self._many_descriptor])]
 
     def seal(self, seal: Seal) -> None:
-        old, new = self._named(self.sealed.ending), self._named(seal.ending)
-        if self.sealed.length and old.stat() is not None:
-            old.rename(new)
-        else:
+        new, known, self._known = self._named(seal.ending), self._known, None
+        try:
+            # A second name for the journal, because a new inode costs several times as much.
+            if self.sealed.length:
+                self._named(self.sealed.ending).rename(new)
+            else:
+                self.journal.link(new)
+            self._known = known
+        except OSError as error:
+            if error.errno not in {*UNSUPPORTED, errno.EPERM, errno.ENOENT}:
+                raise
             os.close(new.open(os.O_WRONLY | os.O_CREAT))
         self.sealed = seal
 
     def endings(self) -> list[str]:
+        if self._known is not None:
+            return [*self._known, *[self.sealed.ending] * bool(self.sealed.length)]
         start = f"{self.id}."
         return [name[len(start) :] for name in names_in(self.state) if name.startswith(start)]
 
@@ -147,7 +161,9 @@ class Space:
         if "slots" in endings:
             directory = self.slot(_SLOTS_BESIDE_JOURNAL).directory
             if directory != self.state:
-                places += [Place(directory, name) for name in names_in(directory)]
+                # In the order they were made in, which is their order on the disk.
+                names = sorted(names_in(directory), key=lambda name: (len(name), name))
+                places += [Place(directory, name) for name in names]
         each(_delete, places)
         if "slots" in endings:
             os.rmdir(self._many.name, dir_fd=self.state)

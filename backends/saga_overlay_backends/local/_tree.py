@@ -78,7 +78,7 @@ class Tree:
 
     def place(self, path: str) -> Place:
         parent, _, name = path.rpartition("/")
-        return Place(self.directory(parent), name)
+        return Place(self.directory(parent) if parent else self.root, name)
 
     def find(self, path: str) -> Place | None:
         """``None`` if a parent is missing or is a file."""
