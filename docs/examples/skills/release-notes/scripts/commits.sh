@@ -1,0 +1,2 @@
+#!/bin/sh
+exec git log --oneline "$1"..HEAD
