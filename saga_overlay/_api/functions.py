@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from saga_overlay._api.store import OnEvent, Store, check_transaction_options
@@ -140,7 +142,7 @@ async def apply_overlay(
     layout = await lay_out(source, into, prune, exclude, expect_digest, Monitor("", on_event))
     if (root := local_path(target)) is not None:
         # Before opening it, which would create it.
-        await io(lambda: layout.check_nesting(root.expanduser().resolve()))
+        await io(lambda: layout.check_nesting(Path(os.path.realpath(os.path.expanduser(root)))))
     async with transaction(
         target, label=label, wait_timeout=wait_timeout, on_event=on_event, **options
     ) as tx:

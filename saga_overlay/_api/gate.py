@@ -160,6 +160,7 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:
+        await self._admission()
         await self._until(lambda: self._admits() and self._in_flight == len(self._streaming))
         point, outer = _Savepoint(self, copy.copy(self._workspace)), savepoints.get()
         self._workspace.staged = self._workspace.staged.copy()

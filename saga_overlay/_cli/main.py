@@ -201,7 +201,7 @@ def main() -> NoReturn:
         code = app(words or ["--help"], prog_name="saga-overlay", standalone_mode=False)
     except typer.TyperException as error:
         message = f"{error.format_message()} See 'saga-overlay --help'."
-        Report.failure("UsageError", message, code := 2).show("--json" in words)
+        code = Report.failure("UsageError", message, 2).show("--json" in words)
     except (KeyboardInterrupt, typer.Abort):
         code = 130
     sys.exit(code)

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TextIO
 
 import msgspec
 
@@ -37,6 +37,7 @@ class Report:
     lines: list[str]
     fields: dict[str, Any] = field(default_factory=dict)
     exit_code: int = 0
+    changes_files: bool = False
 
     @classmethod
     def failure(cls, type: str, message: str, exit_code: int, **details: Any) -> Report:
@@ -50,23 +51,32 @@ class Report:
         details = {name: getattr(error, name) for name in names if hasattr(error, name)}
         return cls.failure(type(error).__name__, str(error), code, **details)
 
-    def show(self, as_json: bool) -> None:
-        """The exit code tells the state of the files, so output that fails must not change it."""
+    def show(self, as_json: bool) -> int:
+        """Print it, and return the exit code."""
         lines, stream = self.lines, sys.stderr if "error" in self.fields else sys.stdout
         if as_json:
             head = {"format": JSON_FORMAT, "ok": self.exit_code == 0, "exit_code": self.exit_code}
             lines = json.dumps(msgspec.to_builtins(head | self.fields), indent=2).split("\n")
             stream = sys.stdout
-        if stream is None:
-            return
-        try:
-            for line in lines:
-                print(printable(line, stream.encoding), file=stream)
-            stream.flush()
-        except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            if not isinstance(error, BrokenPipeError) and sys.stderr is not None:
-                print(f"warning: cannot write the output: {error.strerror}", file=sys.stderr)
+        if _print(lines, stream):
+            return self.exit_code
+        _print(["warning: the output could not be written"], sys.stderr)
+        # Exit code 1 would say that the files are unchanged.
+        return self.exit_code or (0 if self.changes_files else 1)
+
+
+def _print(lines: list[str], stream: TextIO | None) -> bool:
+    if stream is None:
+        return False
+    try:
+        for line in lines:
+            print(printable(line, stream.encoding), file=stream)
+        stream.flush()
+    except OSError as error:
+        # Python flushes once more as it exits, and would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return isinstance(error, BrokenPipeError)
+    return True
 
 
 def printable(line: str, encoding: str) -> str:

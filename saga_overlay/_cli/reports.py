@@ -62,7 +62,7 @@ def applied(commit: so.Commit, store: str) -> Report:
     if commit.skipped:
         lines.append(f"skipped: {name_paths(commit.skipped)}")
     lines.append(f"digest: {commit.digest}")
-    return Report(lines, {"store": store, "counts": counts, "commit": commit})
+    return Report(lines, {"store": store, "counts": counts, "commit": commit}, changes_files=True)
 
 
 def status(pending: Sequence[so.Pending], store: str) -> Report:
@@ -91,7 +91,12 @@ def recovered(reports: Sequence[so.RecoveryReport]) -> Report:
         ),
         *(line for item in fields["unresolved"] for line in _pending(item)),
     ]
-    return Report(lines or ["nothing to recover"], fields, 4 if fields["unresolved"] else 0)
+    return Report(
+        lines or ["nothing to recover"],
+        fields,
+        4 if fields["unresolved"] else 0,
+        changes_files=True,
+    )
 
 
 def diagnosis(capabilities: so.Capabilities, pending: Sequence[so.Pending], store: str) -> Report:

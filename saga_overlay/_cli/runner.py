@@ -32,8 +32,7 @@ def execute(command: Callable[[Run], Awaitable[Report]], as_json: bool) -> int:
             report = anyio.run(_supervise, command, bar)
     finally:
         logger.removeHandler(handler)
-    report.show(as_json)
-    return report.exit_code
+    return report.show(as_json)
 
 
 async def _supervise(command: Callable[[Run], Awaitable[Report]], bar: ProgressBar) -> Report:

@@ -60,7 +60,7 @@ class Planner:
         for removal in self._removals():
             path = removal.operation.path
             blocking = self.staged.below.get(path) or any(map(drafts.get, (path, *ancestors(path))))
-            (first if blocking else last).append(removal)
+            (first if blocking or self._is_vacated(path) else last).append(removal)
         gone = {removal.operation.path for removal in first}
         writes = [
             write
@@ -110,11 +110,19 @@ class Planner:
             masked = kind is Kind.DIRECTORY and not (draft or path in self.staged.removed)
             if kind is Kind.OTHER or masked:
                 raise not_a_file(path, kind)
-            if draft is None and kind is Kind.FILE:
+            if kind is Kind.FILE and (draft is None or self._is_vacated(path)):
                 yield self._bare(Action.DELETE, path, before=self.found[path])
         for path in sorted(self.staged.removed, reverse=True):
-            if self.found[path].kind is Kind.DIRECTORY and not self.staged.below.get(path):
+            needed = self.staged.below.get(path) and not self._is_vacated(path)
+            if self.found[path].kind is Kind.DIRECTORY and not needed:
                 yield self._bare(Action.RMDIR, path, before=self.found[path])
+
+    def _is_vacated(self, path: str) -> bool:
+        """Whether it is, or is in, a directory that makes way for one that is moved to its name."""
+        made, removed = self.staged.made, self.staged.removed
+        return bool(made) and any(
+            made.get(name, name) != name and name in removed for name in (path, *ancestors(path))
+        )
 
     def _parents(self, writes: list[Staging], gone: set[str]) -> Iterator[Staging]:
         created = (write.operation for write in writes if write.operation.action is Action.CREATE)

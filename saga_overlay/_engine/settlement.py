@@ -30,7 +30,8 @@ _PAUSES: Final = (0.0, 0.01, 0.1)
 _NEEDS_A_PERSON: Final = {
     Remedy.CONTESTED: "was changed by someone else, and both versions are kept; "
     "recover with keep-current or restore",
-    Remedy.LOST: "cannot be restored, because its backup is gone; recover with keep-current",
+    Remedy.LOST: "cannot be restored: its backup is gone, or someone else deleted the file; "
+    "recover with keep-current",
 }
 
 
@@ -262,7 +263,7 @@ class Settlement:
             choice = Remedy.KEEP_CURRENT
         else:
             seen = self.session.observe(operation)
-            earlier = self.history.earlier(operation) if self.recovering else ()
+            earlier = self.history.earlier(operation)
             similar = [
                 self.session.observe(other) for other in lookalikes(operation, seen, earlier)
             ]

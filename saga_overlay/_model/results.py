@@ -51,7 +51,7 @@ class FileInfo:
 @final
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Change:
-    """One published change. An append in place reads no old bytes, so it lacks digests."""
+    """One published change. An append in place hashes nothing, so its digests may be ``None``."""
 
     path: str
     kind: Literal["add", "modify", "append", "delete"]

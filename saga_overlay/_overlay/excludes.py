@@ -30,24 +30,26 @@ DEFAULTS: Final = (
 class Excludes:
     """Patterns in the syntax of ``.gitignore``, after the defaults. The last match wins."""
 
-    def __init__(self, patterns: str | Iterable[str]) -> None:
+    def __init__(self, patterns: str | Iterable[str], defaults: Iterable[str] = DEFAULTS) -> None:
         given = [patterns] if isinstance(patterns, str) else patterns
         try:
             self.patterns = [_as_meant(pattern) for pattern in given]
-            self._spec = GitIgnoreSpec.from_lines([*DEFAULTS, *map(_one_line, self.patterns)])
+            self._spec = GitIgnoreSpec.from_lines([*defaults, *map(_one_line, self.patterns)])
         except (TypeError, ValueError, AttributeError, re.error) as error:
             raise InvalidInputError(f"exclude must be .gitignore patterns: {error}") from None
 
-    def below(self, prefix: str) -> "Excludes":
-        """For pruning a prefix: a pattern that was written from the store's root counts too."""
-        start = f"{prefix}/"
-        inner = [p.removeprefix("/") for p in self.patterns]
-        return Excludes(
-            [
-                *self.patterns,
-                *(p[len(prefix) :] for p in inner if prefix and p.startswith(start) and p != start),
-            ]
-        )
+    def from_root(self, prefix: str) -> "Excludes | None":
+        """The patterns that may have been written from the store's root, for pruning a prefix.
+
+        One that names the prefix itself can only have been meant from the source.
+        """
+        patterns = [
+            pattern
+            for pattern in self.patterns
+            if "/" in pattern.strip("!/")
+            and not Excludes(pattern, defaults=()).match(prefix, directory=True)
+        ]
+        return Excludes(patterns, defaults=()) if prefix and patterns else None
 
     def match(self, path: str, *, directory: bool) -> bool:
         return bool(self._spec.match_file(_one_line(path) + "/" * directory))

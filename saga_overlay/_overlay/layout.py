@@ -158,11 +158,14 @@ def _several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
 
 
 def _skipper(overlay: Overlay, prefix: str) -> Skip:
-    start, excludes = len(prefix) + bool(prefix), overlay.excludes.below(prefix)
+    start, from_root = len(prefix) + bool(prefix), overlay.excludes.from_root(prefix)
 
     def skip(path: str, kind: Kind) -> bool:
-        return path.rpartition("/")[2] == ".git" or excludes.match(
-            path[start:], directory=kind is Kind.DIRECTORY
+        directory = kind is Kind.DIRECTORY
+        return (
+            path.rpartition("/")[2] == ".git"
+            or overlay.excludes.match(path[start:], directory=directory)
+            or (from_root is not None and from_root.match(path, directory=directory))
         )
 
     return skip

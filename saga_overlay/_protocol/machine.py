@@ -110,8 +110,8 @@ def lookalikes(
 ) -> list[Operation]:
     """The earlier operations on a path whose base is what the path holds now.
 
-    An interrupted rollback may have got as far as those, and put that base back. A recoverer must
-    not mistake it for this operation's work.
+    An interrupted rollback may have got as far as those, and put that base back. The next attempt
+    must not mistake it for this operation's work.
     """
     appending = operation.action is Action.APPEND
     return [other for other in earlier if seen.landed and _is_base(seen.current, other, appending)]

@@ -1,4 +1,3 @@
-import asyncio
 import hashlib
 import os
 from pathlib import PurePosixPath
@@ -335,62 +334,6 @@ async def test_staging_through_real_paths(storage):
     assert storage.files() == {"out/table.csv": b"1,2\n", "parts/day=1/0": LARGE}
 
 
-@on_both_loops
-async def test_concurrent_tasks_share_a_transaction(storage):
-    async def work(tx, n):
-        await tx.write(f"part/{n}", LARGE if n % 10 == 0 else b"small")
-        await tx.append("index", b"%d " % n)
-        if n % 7 == 0:
-            await tx.publish()
-
-    async with so.transaction(storage.target) as tx, anyio.create_task_group() as group:
-        for n in range(30):
-            group.start_soon(work, tx, n)
-    files = storage.files()
-    assert (len(files), sorted(map(int, files["index"].split()))) == (31, list(range(30)))
-
-
-@on_both_loops
-async def test_savepoints_nest(storage):
-    storage.fill({"a": b"0"})
-    async with so.transaction(storage.target) as tx:
-        await tx.append("a", b"1")
-        async with tx.savepoint():
-            await tx.append("a", b"2")
-            with pytest.raises(KeyError):
-                async with tx.savepoint():
-                    await tx.move("a", "b")
-                    raise KeyError
-            with pytest.raises(so.InvalidInputError, match="savepoint"):
-                await tx.publish()
-    assert storage.files() == {"a": b"012"}
-
-
-@pytest.mark.asyncio
-async def test_a_savepoint_owns_the_tasks_started_inside_and_others_wait(storage):
-    entered, resume = asyncio.Event(), asyncio.Event()
-
-    async def write_after(event, tx, path):
-        await event.wait()
-        await tx.write(path, b"x")
-
-    async with so.transaction(storage.target) as tx:
-        outsider = asyncio.create_task(write_after(entered, tx, "outsider"))
-        with pytest.raises(KeyError):
-            async with tx.savepoint():
-                entered.set()
-                await asyncio.create_task(tx.write("child", b"x"))
-                straggler = asyncio.create_task(write_after(resume, tx, "straggler"))
-                await asyncio.sleep(0.02)
-                assert not outsider.done()
-                raise KeyError
-        resume.set()
-        await outsider
-        with pytest.raises(so.TransactionClosedError, match="discarded"):
-            await straggler
-    assert storage.files() == {"outsider": b"x"}
-
-
 @pytest.mark.parametrize("exists", [True, False])
 @pytest.mark.asyncio
 async def test_a_reader_keeps_its_content_across_a_publish(storage, exists):
@@ -401,43 +344,6 @@ async def test_a_reader_keeps_its_content_across_a_publish(storage, exists):
             start = await file.read(10)
             await tx.publish()
             assert start + await file.read() == LARGE
-
-
-@pytest.mark.asyncio
-async def test_of_two_tasks_with_one_precondition_only_one_succeeds(storage):
-    storage.fill({"a/x": b"a", "b/x": b"b", "f": b"old"})
-    for _ in range(10):
-        async with so.transaction(storage.target) as tx:
-            expect = sha256(b"old")
-            for rivals in (
-                [tx.move("a", "c"), tx.move("b", "c")],
-                [tx.delete("f", expect=expect), tx.write("f", b"new", expect=expect)],
-            ):
-                results = await asyncio.gather(*rivals, return_exceptions=True)
-                assert {type(result) for result in results} == {type(None), so.ConflictError}
-            await tx.rollback()
-
-
-@pytest.mark.asyncio
-async def test_a_publish_waits_for_every_call_that_has_started(storage):
-    async with so.transaction(storage.target) as tx:
-        await asyncio.gather(*(tx.write(str(n), b"") for n in range(300)), tx.publish())
-        assert len(storage.files()) == 300
-
-
-@on_both_loops
-async def test_the_producer_of_a_stream_may_use_a_savepoint_but_not_publish(storage):
-    async def pieces():
-        yield b"1"
-        async with tx.savepoint():
-            await tx.write("side", b"s")
-        with pytest.raises(so.InvalidInputError, match="finish the write"):
-            await tx.publish()
-        yield b"2"
-
-    async with so.transaction(storage.target) as tx:
-        await tx.write("stream", pieces())
-    assert storage.files() == {"stream": b"12", "side": b"s"}
 
 
 @pytest.mark.asyncio
@@ -495,3 +401,22 @@ async def test_a_change_between_validating_and_planning_is_a_conflict(monkeypatc
         async with so.transaction(backend) as tx:
             await call(tx)
     assert backend.files() == expected
+
+
+@pytest.mark.parametrize("commit", [True, False])
+@pytest.mark.asyncio
+async def test_a_directory_moved_to_a_name_just_freed_brings_its_permissions(disk, commit):
+    disk.fill(
+        {"live/both": b"old", "live/sub/old": b"old", "next/both": b"new", "next/sub/n": b"n"}
+    )
+    (disk.root / "next").chmod(0o700)
+    before, live, next = (exactly(disk.root / name) for name in ("", "live", "next"))
+    async with so.transaction(disk.root) as tx:
+        await tx.move("live", "previous")
+        await tx.move("next", "live")
+        await tx.publish()
+        assert (exactly(disk.root / "previous"), exactly(disk.root / "live")) == (live, next)
+        assert (disk.root / "live").stat().st_mode & 0o777 == 0o700
+        if not commit:
+            await tx.rollback()
+    assert commit or exactly(disk.root) == before

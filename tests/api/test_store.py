@@ -43,6 +43,7 @@ async def test_bad_targets_and_options(tmp_path):
         (tmp_path, {"require": ["teleport"]}, so.InvalidInputError, "teleport"),
         (tmp_path, {"storage_options": {"key": "secret"}}, so.InvalidInputError, "'key'"),
         (tmp_path, {"wait_timeout": -1}, so.InvalidInputError, "wait_timeout"),
+        (tmp_path, {"label": "x" * 1025}, so.InvalidInputError, "1024"),
         (tmp_path, {"lease": 0}, so.InvalidInputError, "lease"),
         (tmp_path, {"read_only": True}, so.UnsupportedError, "read-only"),
         ("memory://", {"require": "durable"}, so.UnsupportedError, "lacks durable"),

@@ -3,6 +3,7 @@
 Set DJANGO_WHEELS to a folder that holds the two wheels, as .ci/run does.
 """
 
+import itertools
 import os
 import random
 import subprocess
@@ -41,10 +42,21 @@ def test_killed_at_random_moments(tmp_path, trees):
         words = ["apply", version, "repo", "--into", "a", "--into", "b", "--prune"]
         return subprocess.Popen([*LIMITED, *words], cwd=tmp_path, stdout=subprocess.DEVNULL)
 
-    def wait_for_work(process):
-        """Until then it only reads, and a kill would show nothing."""
-        while process.poll() is None and not any((repo.root / ".saga").glob("*.slots")):
-            time.sleep(0.002)
+    def phases(process):
+        """Yields as staging, publishing and cleanup begin. Until the first it only reads."""
+
+        def wait_for(pattern, other_than=None):
+            while process.poll() is None:
+                if found := [
+                    path for path in (repo.root / ".saga").glob(pattern) if path != other_than
+                ]:
+                    return found[0]
+                time.sleep(0.002)
+            return None
+
+        yield wait_for("*.slots")
+        yield (seal := wait_for("*.sealed-*"))
+        yield wait_for("*.sealed-*", other_than=seal)
 
     def state():
         assert (sorted(os.listdir(repo.root)), repo.leftovers()) == ([".saga", "a", "b"], [])
@@ -53,24 +65,26 @@ def test_killed_at_random_moments(tmp_path, trees):
         return version
 
     assert (apply("old").wait(), state()) == (0, "old")
-    wait_for_work(process := apply("new"))
-    start = time.monotonic()
+    process = apply("new")
+    starts = [time.monotonic() for _ in phases(process)]
     assert process.wait() == 0
-    duration = time.monotonic() - start
+    durations = [end - start for start, end in itertools.pairwise([*starts, time.monotonic()])]
     assert state() == "new"
 
     outcomes, now = Counter(), "new"
     while outcomes.total() < KILLS:
         if now == "new":
             assert apply("old").wait() == 0
-        wait_for_work(process := apply("new"))
-        time.sleep(chance.uniform(0, duration))
+        process, phase = apply("new"), chance.choice([0, 1, 1, 2])
+        next(itertools.islice(phases(process), phase, None))
+        time.sleep(chance.uniform(0, durations[phase]))
         process.kill()
         killed = process.wait() != 0
+        publishing = any((repo.root / ".saga").glob("*.sealed-*"))
         recovery = subprocess.run([*LIMITED, "recover", repo.root], capture_output=True, text=True)
         assert recovery.returncode == 0, recovery.stdout + recovery.stderr
         now = state()
         if killed:
-            outcomes[now] += 1
-    print(f"{duration:.1f} s of writing; after a kill: {dict(outcomes)}")
-    assert outcomes["old"]
+            outcomes["rolled back" if publishing and now == "old" else now] += 1
+    print(f"after a kill: {dict(outcomes)}")
+    assert KILLS < 50 or set(outcomes) == {"old", "rolled back", "new"}

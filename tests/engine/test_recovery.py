@@ -274,3 +274,13 @@ def test_recovering_a_copy_made_of_hard_links_leaves_the_original_recoverable(cr
     for tree in (copy, crashed):
         assert cli("recover", tree.root).returncode == 0
         assert (tree.files(), tree.leftovers()) == (OLD, [])
+
+
+def test_a_parent_that_is_gone_is_made_anew_as_private_as_it_was(disk):
+    disk.fill({"d/a": b"secret"})
+    (disk.root / "d").chmod(0o700)
+    before = exactly(disk.root)
+    crash(disk.root, lambda tx: tx.delete("d/a"))
+    (disk.root / "d").rmdir()
+    assert "made anew" in cli("recover", disk.root).stderr
+    assert exactly(disk.root) == before

@@ -133,6 +133,7 @@ def test_bad_input_is_refused_before_the_target_is_touched(tmp_path, source):
         (empty, {"prune": True, "into": "."}, so.InvalidInputError, "no files"),
         (source, {"into": "../out"}, so.InvalidInputError, r"'\.\.'"),
         (source, {"into": lambda _: "one"}, so.InvalidInputError, "both go to"),
+        (source, {"into": map(str, range(125_001))}, so.InvalidInputError, "500000 files"),
         (source, {"exclude": [3]}, so.InvalidInputError, "exclude"),
         (source, {"expect_digest": "0" * 64}, so.IntegrityError, "digest"),
         (source, {"expect_digest": "0"}, so.InvalidInputError, "64 hex"),
@@ -187,7 +188,9 @@ async def test_rival_applies_queue(storage, tmp_path):
     assert storage.files() in (ONE, TWO)
 
 
-@pytest.mark.parametrize("pattern", ["./#local", "#local", "in/#local", "/in/#local"])
+@pytest.mark.parametrize(
+    "pattern", ["./#local", "#local", "in/#local", "/in/#local", "*/#local", "**/in/#*"]
+)
 def test_prune_spares_a_file_however_its_exclusion_is_spelled(disk, source, pattern):
     disk.fill({"in/#local": b"mine"})
     with pytest.raises(so.InvalidInputError, match="absolute"):

@@ -1,8 +1,8 @@
 """Observes and undoes single operations. The private slot, not the target, says what happened."""
 
-import contextlib
 import errno
 import os
+import re
 
 from saga_overlay.backend import (
     MISSING,
@@ -20,6 +20,7 @@ from saga_overlay.backend import (
 from saga_overlay_backends.local import _appends as appends
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._metadata import log
 from saga_overlay_backends.local._renames import complete_swap
 from saga_overlay_backends.local._space import held
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
@@ -66,7 +67,8 @@ def observe(bench: Workbench, operation: Operation) -> Observation:
         landed = ours or _is_sealed(bench, operation)
     else:
         # Created by a link, with the slot's own name not yet removed.
-        landed = ours and (entries.same_inode(found, current) or bench.copied)
+        maybe_linked = bench.copied and not bench.renames.refuses_to_replace
+        landed = ours and (entries.same_inode(found, current) or maybe_linked)
     return Observation(landed=landed, ours=ours, current=current, staged=found.kind is Kind.FILE)
 
 
@@ -74,7 +76,7 @@ def revert(bench: Workbench, operation: Operation) -> None:
     action, path = operation.action, operation.path
     if action in (Action.DELETE, Action.RMDIR) and bench.tree.find(path) is None:
         # Another transaction made the parent, found it empty, and removed it in its rollback.
-        _make_parents(bench, path)
+        _make_parents(bench, operation)
     target, slot = bench.tree.place(path), bench.space.slot(operation.slot)
     _will_change(bench, operation)
     if action is Action.APPEND:
@@ -115,7 +117,7 @@ def restore(bench: Workbench, operation: Operation) -> str | None:
     _will_change(bench, operation)
     if operation.action is Action.APPEND:
         return _restore_append(bench, operation)
-    _make_parents(bench, path)
+    _make_parents(bench, operation)
     target = bench.tree.place(path)
     kept = None if target.stat() is None else bench.space.keep(target, str(operation.slot))
     bench.tree.unpin(path)
@@ -148,12 +150,20 @@ def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool
     return found.kind is not Kind.MISSING and not journaled and _is_sealed(bench, operation)
 
 
-def _make_parents(bench: Workbench, path: str) -> None:
-    for parent in reversed([*ancestors(path)][:-1]):
+def _make_parents(bench: Workbench, operation: Operation) -> None:
+    """Only a removal journals a mode, its parent's. Any other directory gets the default."""
+    parents = [*ancestors(operation.path)][:-1]
+    for parent in reversed(parents):
         place = bench.tree.place(parent)
-        with contextlib.suppress(FileExistsError):
+        try:
             os.mkdir(place.name, dir_fd=place.directory)
-            bench.touch(parent)
+        except FileExistsError:
+            continue
+        bench.touch(parent)
+        log.warning("%r was gone, and is made anew to hold %r", parent, operation.path)
+        mode = re.fullmatch(r"\d+:([0-7]{1,4})", operation.memo)
+        if mode and parent == parents[0]:
+            os.fchmod(bench.tree.directory(parent), int(mode[1], 8) | 0o700)
 
 
 def _is_below_a_file(bench: Workbench, path: str) -> bool:

@@ -34,7 +34,9 @@ def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
     if action is Action.MKDIR and item.like is not None:
         _twin(bench, item.like, slot)
     if operation.after.kind is not Kind.FILE:
-        return replace(operation, memo=str(offset))
+        removes = action is not Action.MKDIR
+        parent_mode = f":{stat.S_IMODE(os.fstat(directory).st_mode):o}" if removes else ""
+        return replace(operation, memo=f"{offset}{parent_mode}")
     if item.data is None:
         descriptor = slot.open()
     elif item.like is None and action is Action.CREATE:
@@ -141,7 +143,10 @@ def is_in_place(bench: Workbench, operation: Operation) -> bool:
 def _dress(bench: Workbench, item: Staging, descriptor: int) -> os.stat_result:
     path, status = item.operation.path, os.fstat(descriptor)
     alike = (
-        item.like == path and not item.keep_time and entries.has_only(item.operation.before, status)
+        bench.renames.exchanges
+        and item.like == path
+        and not item.keep_time
+        and entries.has_only(item.operation.before, status)
     )
     if item.like is not None and (not alike or metadata.attributes(descriptor)):
         try:
