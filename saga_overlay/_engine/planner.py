@@ -113,6 +113,8 @@ class Planner:
             if kind is Kind.FILE and (draft is None or self._is_vacated(path)):
                 yield self._bare(Action.DELETE, path, before=self.found[path])
         for path in sorted(self.staged.removed, reverse=True):
+            if self.found[path].kind in (Kind.FILE, Kind.OTHER) and path not in self.staged.drafts:
+                raise _not_a_directory(path)
             needed = self.staged.below.get(path) and not self._is_vacated(path)
             if self.found[path].kind is Kind.DIRECTORY and not needed:
                 yield self._bare(Action.RMDIR, path, before=self.found[path])
@@ -135,9 +137,7 @@ class Planner:
                     self._bare(Action.MKDIR, parent, after=_DIRECTORY), like=made.get(parent)
                 )
             elif entry.kind is not Kind.DIRECTORY:
-                raise InvalidInputError(
-                    f"{parent!r} is not a directory, so no file can be put in it; delete it first"
-                )
+                raise _not_a_directory(parent)
 
     def _bare(
         self, action: Action, path: str, *, before: Entry = MISSING, after: Entry = MISSING
@@ -202,3 +202,9 @@ class Planner:
             else:
                 with self.open_slot(part.slot) as slot:
                     yield from chunks(slot)
+
+
+def _not_a_directory(path: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{path!r} is not a directory, so no file can be put in it; delete it first"
+    )

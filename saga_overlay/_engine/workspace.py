@@ -133,9 +133,11 @@ class Staged:
 
     def over(self, prefix: str, stored: Mapping[str, Kind]) -> dict[str, Kind]:
         """A stored listing, as it will be after the staged changes. New directories are implied."""
-        merged = {
-            path: kind for path, kind in stored.items() if self.kind(path) is not Kind.MISSING
-        }
+        merged = {}
+        for path, kind in stored.items():
+            now = self.kind(path)
+            if now is not Kind.MISSING:
+                merged[path] = now if now is not None and path in self.drafts else kind
         for path, draft in self.drafts.items():
             if draft is not None and path != prefix and is_within(path, prefix):
                 merged[path] = Kind.FILE

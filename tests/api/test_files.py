@@ -128,7 +128,15 @@ async def test_directories(storage):
         await tx.write("old", b"now a file")
         await tx.delete("nothing", missing_ok=True)
         assert not await tx.exists("skills/a")
-    expected = {"moved/x": b"1", "moved/d/y": b"2", "skills/ab": b"3", "old": b"now a file"}
+        await tx.move("skills/ab", "aside")
+        await tx.move("aside", "skills/ab/now-a-folder")
+        assert await tx.list("skills") == ["skills/ab/now-a-folder"]
+    expected = {
+        "moved/x": b"1",
+        "moved/d/y": b"2",
+        "skills/ab/now-a-folder": b"3",
+        "old": b"now a file",
+    }
     assert storage.files() == expected
 
 

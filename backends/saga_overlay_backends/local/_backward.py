@@ -142,6 +142,8 @@ def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:
             return bool(os.listdir(directory))
+    if found.shared and entries.same_inode(found, _current(bench, operation.path, digest=False)):
+        return False  # Only a second name, left by a move by links that was cut short.
     journaled = found.sha256 is not None and found.sha256 in (
         operation.before.sha256,
         operation.after.sha256,
