@@ -284,3 +284,20 @@ def test_a_parent_that_is_gone_is_made_anew_as_private_as_it_was(disk):
     (disk.root / "d").rmdir()
     assert "made anew" in cli("recover", disk.root).stderr
     assert exactly(disk.root) == before
+
+
+def test_a_rollback_that_died_while_cleaning_up_is_not_repeated(disk, calls):
+    def hook(name, args, proceed):
+        result = proceed()
+        return die() if name == "unlink" and args[0].endswith(".0") and not disk.files() else result
+
+    def work(tx):
+        tx.write("a", b"same")
+        tx.publish()
+        with calls.hooked(hook):
+            tx.rollback()
+
+    crash(disk.root, work)
+    disk.fill({"a": b"same"})
+    assert cli("recover", disk.root).returncode == 0
+    assert (disk.files(), disk.leftovers()) == ({"a": b"same"}, [])
