@@ -34,6 +34,7 @@ from saga_overlay.backend import Backend, Claimant, Entry, Session, Verdict
 
 # Room for the backend's framing of a record, and at the end for the records of a rollback.
 _RECORD_OVERHEAD = 256
+_OPERATION_AT_LEAST = 150
 
 
 def new_id() -> str:
@@ -153,6 +154,8 @@ class Saga:
             session.verify(again)
         if len(by_path) + len(staged.drafts) - len(again) > limits.FILES:
             raise too_many_files()
+        # Before the work of staging it, refuse a batch that certainly will not fit.
+        self._check_room(sum(len(path) + _OPERATION_AT_LEAST for path in staged.drafts))
         plan = Planner(
             backend=self.backend,
             history=self.history,
@@ -185,12 +188,15 @@ class Saga:
 
     def _encode(self, record: Record | Claim) -> bytes:
         data = records.encode(record)
+        self._check_room(len(data))
         self._journal_bytes += len(data) + _RECORD_OVERHEAD
-        if self._journal_bytes + 4 * _RECORD_OVERHEAD > limits.JOURNAL_BYTES:
+        return data
+
+    def _check_room(self, size: int) -> None:
+        if self._journal_bytes + size + 5 * _RECORD_OVERHEAD > limits.JOURNAL_BYTES:
             raise InvalidInputError(
                 f"the journal would pass {limits.JOURNAL_BYTES} bytes; split the transaction"
             )
-        return data
 
     def _look(self, wanted: Footprint) -> Obstacle | None:
         others = self.backend.claimants(besides=self.id)
