@@ -11,7 +11,7 @@ import pytest
 import saga_overlay as so
 from saga_overlay import sync
 from tests.support.faults import WRITES, fail
-from tests.support.processes import cli, crash, die
+from tests.support.processes import cli, crash, die, start, was_killed
 from tests.support.trees import Disk, exactly, sha256
 
 OLD = {"a": b"old a", "b": b"old b", "log": b"1\n"}
@@ -301,3 +301,18 @@ def test_a_rollback_that_died_while_cleaning_up_is_not_repeated(disk, calls):
     disk.fill({"a": b"same"})
     assert cli("recover", disk.root).returncode == 0
     assert (disk.files(), disk.leftovers()) == ({"a": b"same"}, [])
+
+
+def test_a_parent_made_anew_is_private_even_if_its_recoverer_dies(disk, calls):
+    def recover():
+        with sync.open_store(disk.root) as store, calls.once("mkdir", after=die):
+            store.recover()
+
+    disk.fill({"d/a": b"secret"})
+    (disk.root / "d").chmod(0o700)
+    before = exactly(disk.root)
+    crash(disk.root, lambda tx: tx.delete("d/a"))
+    (disk.root / "d").rmdir()
+    assert was_killed(start(recover))
+    assert cli("recover", disk.root).returncode == 0
+    assert exactly(disk.root) == before

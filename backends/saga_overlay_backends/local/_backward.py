@@ -155,17 +155,19 @@ def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool
 def _make_parents(bench: Workbench, operation: Operation) -> None:
     """Only a removal journals a mode, its parent's. Any other directory gets the default."""
     parents = [*ancestors(operation.path)][:-1]
+    journaled = re.fullmatch(r"\d+:([0-7]{1,4})", operation.memo)
     for parent in reversed(parents):
         place = bench.tree.place(parent)
+        mode = int(journaled[1], 8) | 0o700 if journaled and parent == parents[0] else None
         try:
-            os.mkdir(place.name, dir_fd=place.directory)
+            # With its mode from the start, since the next recoverer takes it as it finds it.
+            os.mkdir(place.name, mode or 0o777, dir_fd=place.directory)
         except FileExistsError:
             continue
         bench.touch(parent)
         log.warning("%r was gone, and is made anew to hold %r", parent, operation.path)
-        mode = re.fullmatch(r"\d+:([0-7]{1,4})", operation.memo)
-        if mode and parent == parents[0]:
-            os.fchmod(bench.tree.directory(parent), int(mode[1], 8) | 0o700)
+        if mode is not None:
+            os.fchmod(bench.tree.directory(parent), mode)
 
 
 def _is_below_a_file(bench: Workbench, path: str) -> bool:
