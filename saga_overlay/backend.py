@@ -6,17 +6,19 @@ The engine decides what happens and in which order; a backend only carries it ou
 
 Every method blocks, and is called from a worker thread. Methods take whole batches, so that a
 backend can overlap its I/O. A backend is called from many threads at once, a session from one at
-a time. A method may fail before or after it has taken effect; the engine copes with both.
+a time unless it overrides :meth:`Session.overlap`. A method may fail before or after it has taken
+effect; the engine copes with both.
 """
 
 from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Final, TypeAlias
+from typing import Any, BinaryIO, Final, Protocol
 
 from msgspec import Struct
 
@@ -27,11 +29,13 @@ from saga_overlay._model.errors import (
     JournalError,
     NotFoundError,
     RefusedError,
+    SagaError,
     StorageError,
     UnsupportedError,
+    redact,
 )
 from saga_overlay._model.limits import JOURNAL_BYTES
-from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, is_reserved, is_within
+from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, is_reserved, is_valid, is_within
 from saga_overlay._model.results import Capabilities, Kept
 
 __all__ = [
@@ -55,6 +59,7 @@ __all__ = [
     "OpenOptions",
     "Operation",
     "RefusedError",
+    "SagaError",
     "Session",
     "Staging",
     "StorageError",
@@ -63,11 +68,25 @@ __all__ = [
     "Verdict",
     "ancestors",
     "is_reserved",
+    "is_valid",
     "is_within",
+    "no_tick",
+    "redact",
+    "waves",
 ]
 
-Tick: TypeAlias = Callable[[], None]
-"""Call it after each item of a batch. It reports progress, and raises to stop the batch."""
+
+class Tick(Protocol):
+    """Call it after each item of a batch. It reports progress, and raises to stop the batch.
+
+    Within a long item, ``tick(0)`` only asks whether to go on. One thread at a time may call it.
+    """
+
+    def __call__(self, done: int = 1, /) -> None: ...
+
+
+def no_tick(done: int = 1, /) -> None:
+    """For work that nobody watches."""
 
 
 class Kind(enum.StrEnum):
@@ -121,6 +140,17 @@ class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
     memo: str = ""
 
 
+def waves(operations: Sequence[Operation]) -> Iterator[Sequence[Operation]]:
+    """Split a batch, in order, into runs whose operations do not depend on each other."""
+    return (list(run) for _, run in itertools.groupby(operations, _wave))
+
+
+def _wave(operation: Operation) -> tuple[Action, int]:
+    if operation.action in (Action.MKDIR, Action.RMDIR):
+        return operation.action, operation.path.count("/")
+    return Action.DELETE if operation.action is Action.DELETE else Action.CREATE, 0
+
+
 class Staging(Struct, frozen=True, kw_only=True, gc=False):
     """An operation to prepare, with its content and the wishes for its metadata."""
 
@@ -163,6 +193,9 @@ class Claimant(Struct, frozen=True, kw_only=True):
     id: str
     live: bool
     claims: Sequence[bytes] | None
+    #: Set if it only counts as live because its lease has not been seen to run out. While its
+    #: owner lives, a later listing shows another value.
+    pulse: str | None = None
 
 
 class Journal(Struct, frozen=True, kw_only=True):
@@ -202,12 +235,24 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def inspect(
-        self, paths: Iterable[str], *, digest: bool, known: Mapping[str, Entry] | None = None
+        self,
+        paths: Collection[str],
+        *,
+        digest: bool,
+        known: Mapping[str, Entry] | None = None,
+        tick: Tick = no_tick,
     ) -> dict[str, Entry]:
         """The state of each path. A path below a file is missing; a failure is never "missing".
 
         An entry of ``known`` may be returned, to save hashing, if it is certainly still true.
         """
+
+    def bases(self, paths: Collection[str], tick: Tick) -> dict[str, Entry]:
+        """The state of paths that are about to be overwritten or deleted, unread.
+
+        A digest may be left out where it is dear, if the entry's version stands for the content.
+        """
+        return self.inspect(paths, digest=True, tick=tick)
 
     @abc.abstractmethod
     def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
@@ -222,7 +267,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def begin(self, id: str) -> Session:
-        """Start a transaction. It is live until its session is closed or its process dies."""
+        """Start a transaction. It is live until its session is closed or its process dies.
+
+        It need not show among the claimants before its first claim.
+        """
 
     @abc.abstractmethod
     def claimants(self, *, besides: str | None = None) -> list[Claimant]:
@@ -243,6 +291,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def load_artifact(self, id: str) -> tuple[str, bytes] | None:
         """The location and content of a transaction's artifact, if it has one."""
+
+    def diagnose(self) -> Sequence[str]:
+        """Probe the storage afresh, and say in sentences why it lacks what it lacks."""
+        return ()
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds."""
@@ -289,6 +341,21 @@ class Session(abc.ABC):
 
         Raise :class:`RefusedError` only if this verdict can never come to stand.
         """
+
+    def grace(self) -> float:
+        """Seconds until no write that was sent for the transaction can arrive any more.
+
+        The engine waits them out before it compensates.
+        """
+        return 0.0
+
+    def overlap(self, work: Callable[[Operation], None], operations: Sequence[Operation]) -> None:
+        """Call ``work`` on each operation of one of the :func:`waves`, in any threads.
+
+        ``work`` calls :meth:`observe`, :meth:`revert`, :meth:`resolve` and :meth:`locate`.
+        """
+        for operation in operations:
+            work(operation)
 
     @abc.abstractmethod
     def observe(self, operation: Operation) -> Observation:

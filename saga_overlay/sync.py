@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar, Unpack, final, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, final, overload
 
 import saga_overlay as so
 from saga_overlay._api.files import Expect
-from saga_overlay._api.functions import StoreOptions
+from saga_overlay._api.functions import StoreOptions, Target
 from saga_overlay._api.portal import Portal, iterate, open_portal
 from saga_overlay._api.retries import Retries
 from saga_overlay._api.store import OnEvent, check_transaction_options
@@ -39,7 +39,10 @@ __all__ = [
 ]
 
 _T = TypeVar("_T")
-_Target: TypeAlias = "PathArg | Backend | Store"
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_Target: TypeAlias = "PathArg | AbstractFileSystem | Backend | Store"
 _Data: TypeAlias = Bytes | os.PathLike[str] | Iterable[bytes]
 _Paths: TypeAlias = list[str]
 _Pendings: TypeAlias = list[so.Pending]
@@ -319,7 +322,7 @@ def overlay_digest(
 
 
 @contextlib.contextmanager
-def _reach(target: _Target) -> Iterator[tuple[Portal, PathArg | Backend | so.Store]]:
+def _reach(target: _Target) -> Iterator[tuple[Portal, Target]]:
     """An open store is used on its own event loop."""
     if isinstance(target, Store):
         yield target._portal, target._store

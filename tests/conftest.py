@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from saga_overlay_backends.memory import MemoryBackend
+from tests.services.proxy import Proxy
 from tests.support.faults import SystemCalls
 from tests.support.mounts import Mounts
-from tests.support.trees import Disk, Memory
+from tests.support.storages import make_storage
+from tests.support.trees import Disk
 
-pytest.register_assert_rewrite("tests.support.scenario")
+pytest.register_assert_rewrite("tests.support.bank", "tests.support.scenario")
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +26,21 @@ def disk(tmp_path):
     return Disk(tmp_path / "root")
 
 
-@pytest.fixture(params=["local", "memory"])
+@pytest.fixture(params=["local", "memory", "seaweedfs", "sftp"])
 def storage(request, tmp_path):
-    return Disk(tmp_path / "root") if request.param == "local" else Memory(MemoryBackend())
+    return make_storage(request.param, tmp_path)
+
+
+@pytest.fixture
+def bucket(request):
+    """SeaweedFS, unless the test is marked with :func:`tests.support.storages.on`."""
+    return make_storage(getattr(request, "param", "seaweedfs"), None)
+
+
+@pytest.fixture
+def proxy(bucket):
+    with Proxy(bucket.port) as started:
+        yield started
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import hashlib
 import io
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, final
 
@@ -39,6 +39,7 @@ from saga_overlay.backend import (
     ancestors,
     is_reserved,
     is_within,
+    no_tick,
 )
 
 __all__ = ["MemoryBackend", "open_backend"]
@@ -47,7 +48,7 @@ _named: dict[str, MemoryBackend] = {}
 
 
 def open_backend(target: str, options: OpenOptions) -> MemoryBackend:
-    """The entry point for ``memory://name``. A name means the same store all over the process."""
+    """The entry point for ``saga-memory://name``. A name means one store all over the process."""
     if options.storage_options:
         raise InvalidInputError("a store in memory takes no storage options; remove them")
     name = target.partition("://")[2].strip("/")
@@ -113,11 +114,17 @@ class MemoryBackend(Backend):
 
     @property
     def location(self) -> str:
-        return f"memory://{self._name}"
+        return f"saga-memory://{self._name}"
 
     def inspect(
-        self, paths: Iterable[str], *, digest: bool, known: Mapping[str, Entry] | None = None
+        self,
+        paths: Collection[str],
+        *,
+        digest: bool,
+        known: Mapping[str, Entry] | None = None,
+        tick: Tick = no_tick,
     ) -> dict[str, Entry]:
+        tick(len(paths))
         return {path: self._entry(path) for path in paths}
 
     def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:

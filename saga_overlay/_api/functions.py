@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from saga_overlay._api.store import OnEvent, Store, check_transaction_options
 from saga_overlay._api.targets import local_path, open_backend
@@ -18,6 +18,7 @@ from saga_overlay._engine.interrupts import io, io_regardless
 from saga_overlay._engine.monitor import Monitor
 from saga_overlay._engine.recovery import Recoverer
 from saga_overlay._engine.turnstile import Turnstile
+from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError, UnsupportedError
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.results import Capabilities, Commit
@@ -25,7 +26,10 @@ from saga_overlay._model.steps import Step
 from saga_overlay._overlay.layout import Into
 from saga_overlay.backend import Backend, OpenOptions
 
-Target: TypeAlias = PathArg | Backend | Store
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+Target: TypeAlias = "PathArg | AbstractFileSystem | Backend | Store"
 
 
 class StoreOptions(TypedDict, total=False):
@@ -58,8 +62,8 @@ async def open_store(
     ``Backend`` or ``Store`` is used as it was opened, and is left open.
     """
     required = _check_capability_names(require)
-    if not (isinstance(lease, int | float) and lease > 0):
-        raise InvalidInputError(f"lease must be a positive number of seconds, not {lease!r}")
+    if not (isinstance(lease, int | float) and 0 < lease <= limits.LEASE_SECONDS):
+        raise InvalidInputError(f"lease must be positive seconds, at most a day, not {lease!r}")
     if not isinstance(storage_options, Mapping | None):
         raise InvalidInputError("storage_options must be a mapping")
     registry = target._site.recoverer.registry if isinstance(target, Store) else Registry()

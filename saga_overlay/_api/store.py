@@ -131,9 +131,12 @@ class Store:
         return await io(lambda: file_names(self._backend.scan(name)))
 
     async def pending(self) -> _Pendings:
-        """The transactions that have not finished, oldest first. Changes nothing."""
+        """The transactions that have not finished, oldest first. Changes nothing.
+
+        On an object store it can take a lease to learn that an owner is dead.
+        """
         self._check()
-        return await io(self._site.recoverer.pending)
+        return await self._site.recoverer.pending()
 
     async def recover(
         self, id: str | None = None, *, resolve: Resolve | None = None, on_event: OnEvent = None

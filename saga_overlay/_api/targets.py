@@ -3,28 +3,35 @@
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError
 from saga_overlay.backend import Backend, OpenOptions
 
 _GROUP: Final = "saga_overlay.backends"
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::.*)?://")
+#: The entry point for a filesystem object, and for the schemes that have none of their own.
+_ANY: Final = "fsspec"
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::.*?)?://")
 
 
 def open_backend(target: object, options: OpenOptions) -> Backend:
     """Blocks."""
     name = os.fspath(target) if isinstance(target, os.PathLike) else target
+    if (fsspec := sys.modules.get("fsspec")) and isinstance(target, fsspec.AbstractFileSystem):
+        return _opener(_ANY)(target, options)
     if not isinstance(name, str):
         raise InvalidInputError(
-            f"a target is a path, a URL, a Backend or a Store, not {type(target).__name__}"
+            "a target is a path, a URL, an fsspec filesystem, a Backend or a Store, "
+            f"not {type(target).__name__}"
         )
     if not name or "\0" in name:
         raise InvalidInputError(f"the target {name!r} is not a path; use '.' for this directory")
     url = _SCHEME.match(name)
-    return _opener(url[1].lower() if url else "file")(name, options)
+    scheme = "file" if url is None else _ANY if "::" in url[0] else url[1].lower()
+    return _opener(scheme)(name, options)
 
 
 def local_path(target: object) -> Path | None:
@@ -35,15 +42,12 @@ def local_path(target: object) -> Path | None:
 
 
 @functools.cache
-def _opener(scheme: str) -> Callable[[str, OpenOptions], Backend]:
+def _opener(scheme: str) -> Callable[[Any, OpenOptions], Backend]:
     from importlib.metadata import entry_points
 
     installed = entry_points(group=_GROUP)
-    if scheme not in installed.names:
-        known = ", ".join(f"{name}://" for name in sorted(installed.names))
-        raise UnsupportedError(
-            f"no backend is installed for {scheme}://; "
-            + (f"use a local path or one of {known}" if known else "install saga-overlay with pip")
-        )
-    opener: Callable[[str, OpenOptions], Backend] = installed[scheme].load()
+    name = scheme if scheme in installed.names else _ANY
+    if name not in installed.names:
+        raise UnsupportedError("no backend is installed; install saga-overlay with pip")
+    opener: Callable[[Any, OpenOptions], Backend] = installed[name].load()
     return opener

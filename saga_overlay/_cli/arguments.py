@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,8 @@ import saga_overlay as so
 from saga_overlay._engine import artifacts
 from saga_overlay._model import limits
 from saga_overlay._model.paths import STATE_DIRECTORY
+
+_REMOTE_ARTIFACT = re.compile(r"(.+://.*)/\.saga/recovery/([0-9a-f]+)\.json", re.DOTALL)
 
 
 def storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:
@@ -48,6 +51,8 @@ def steps(names: Iterable[str] | None) -> list[so.Step]:
 
 def artifact(target: str) -> tuple[str, str] | None:
     """The store and transaction of an artifact, or ``None`` if the target is not one."""
+    if remote := _REMOTE_ARTIFACT.fullmatch(target):
+        return remote[1], remote[2]
     path = Path(os.path.realpath(os.path.expanduser(target)))
     if not os.path.isfile(path):
         return None

@@ -10,6 +10,8 @@ import saga_overlay as so
 from saga_overlay._cli import arguments, reports
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
+from saga_overlay._engine.interrupts import io
+from saga_overlay._model.errors import redact
 from saga_overlay._model.results import Resolve
 
 app = typer.Typer(
@@ -21,7 +23,9 @@ app = typer.Typer(
 )
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A folder.")]
-Target = Annotated[str, typer.Argument(metavar="TARGET", help="The root of the store.")]
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="The root of the store: a path or a URL.")
+]
 Exclude = Annotated[
     list[str] | None,
     typer.Option(
@@ -32,6 +36,12 @@ Exclude = Annotated[
 StorageOption = Annotated[
     list[str] | None,
     typer.Option("--storage-option", metavar="KEY=VALUE", help="Passed to the storage."),
+]
+Lease = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS", help="On an object store, how long a silence means that it has died."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, on errors too.")]
 
@@ -70,6 +80,7 @@ def apply(
     expect_digest: Annotated[
         str | None, typer.Option(metavar="D", help="Refuse a SOURCE with another digest.")
     ] = None,
+    lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
@@ -79,7 +90,7 @@ def apply(
         def on_event(event: so.Event) -> None:
             run.on_event(event)
             if event.commit is not None:
-                run.report = reports.applied(event.commit, target)
+                run.report = reports.applied(event.commit, redact(target))
 
         commit = await so.apply_overlay(
             source,
@@ -90,9 +101,10 @@ def apply(
             expect_digest=expect_digest,
             label=label,
             on_event=on_event,
+            lease=lease,
             storage_options=arguments.storage_options(storage_option),
         )
-        return reports.applied(commit, target)
+        return reports.applied(commit, redact(target))
 
     return execute(command, as_json)
 
@@ -122,7 +134,7 @@ def status(target: Target, storage_option: StorageOption = None, as_json: Json =
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
         async with so.open_store(target, storage_options=options, read_only=True) as store:
-            return reports.status(await store.pending(), store.location)
+            return reports.status(await store._site.recoverer.pending(run.on_event), store.location)
 
     return execute(command, as_json)
 
@@ -189,8 +201,12 @@ def doctor(target: Target, storage_option: StorageOption = None, as_json: Json =
 
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
-        async with so.open_store(target, storage_options=options, create=False) as store:
-            return reports.diagnosis(store.capabilities, await store.pending(), store.location)
+        # A prefix in a bucket cannot be made beforehand, as a directory can.
+        create = "://" in target and not target.lower().startswith("file:")
+        async with so.open_store(target, storage_options=options, create=create) as store:
+            notes = await io(store._backend.diagnose)
+            pending = await store._site.recoverer.pending(run.on_event)
+            return reports.diagnosis(store.capabilities, notes, pending, store.location)
 
     return execute(command, as_json)
 

@@ -23,7 +23,7 @@ _STATES: Final = {
 _CAPABILITIES: Final = {
     "atomic_exchange": (
         "A file and its replacement trade places in one step.",
-        "Files are replaced in two steps. Another program that replaces one in that instant loses.",
+        "A file is replaced without an exchange. Where writes are conditional, that loses nothing.",
     ),
     "atomic_write": (
         "A reader sees the old file or the new one, never a part of either.",
@@ -38,12 +38,12 @@ _CAPABILITIES: Final = {
         "A file that someone else changes at the same moment may be deleted.",
     ),
     "native_append": (
-        "An append costs the same however large the file is.",
+        "An append does not move the file's old content through this machine.",
         "An append rewrites the whole file.",
     ),
     "durable": (
-        "Commits are flushed, and survive a power cut if the device honours flushes.",
-        "Commits are not flushed, so a power cut can lose them.",
+        "Commits survive a power cut, if the storage keeps what it has acknowledged.",
+        "Commits are not known to be flushed, so a power cut can lose them.",
     ),
 }
 
@@ -99,13 +99,18 @@ def recovered(reports: Sequence[so.RecoveryReport]) -> Report:
     )
 
 
-def diagnosis(capabilities: so.Capabilities, pending: Sequence[so.Pending], store: str) -> Report:
+def diagnosis(
+    capabilities: so.Capabilities, notes: Sequence[str], pending: Sequence[so.Pending], store: str
+) -> Report:
     lines = [store]
     for name, (having, lacking) in _CAPABILITIES.items():
         has = getattr(capabilities, name)
         lines.append(f"  {name:<20}{'yes' if has else 'no':<5}{having if has else lacking}")
+    if notes:
+        lines += ["what the probe saw:", *(f"  {note}" for note in notes)]
     lines += status(pending, store).lines
-    return Report(lines, {"store": store, "capabilities": capabilities, "pending": pending})
+    fields = {"store": store, "capabilities": capabilities, "notes": notes, "pending": pending}
+    return Report(lines, fields)
 
 
 def _pending(item: so.Pending) -> list[str]:

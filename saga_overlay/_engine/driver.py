@@ -31,7 +31,7 @@ from saga_overlay._model.results import Event, Failure, Phase
 from saga_overlay._model.steps import Step
 from saga_overlay._protocol.claims import Footprint, Move, Obstacle
 from saga_overlay._protocol.records import StepCompleted, StepStarted
-from saga_overlay.backend import Verdict
+from saga_overlay.backend import Claimant, Verdict
 
 _T = TypeVar("_T")
 
@@ -63,6 +63,7 @@ class Driver:
         self.saga = Saga(self.id, self.backend, self.monitor)
         self.workspace = Workspace()
         self._site = site
+        self._on_event = on_event
         self.wait_timeout = wait_timeout
         self._lapse: tuple[anyio.CancelScope, anyio.Event] | None = None
         self._waiting_for: str | None = None
@@ -78,14 +79,24 @@ class Driver:
         self, paths: list[str], work: Callable[[], _T], stop: Callable[[], None] | None = None
     ) -> _T:
         """Read from the storage, after recovering whatever a crash has left on these paths."""
-        wanted = Footprint(reads=paths)
-        while True:
-            found = await io(lambda: self.saga.find_dead(wanted) or [work()], on_interrupt=stop)
-            if isinstance(found, list):
-                return found[0]
-            async with self._healing:
-                if not await self._recover(found):
-                    return await io(work, on_interrupt=stop)
+        wanted, suspects = Footprint(reads=paths), list[Claimant]()
+
+        def attempt() -> list[_T]:
+            suspects.extend(self.saga.suspects(wanted))
+            return [] if suspects else [work()]
+
+        if done := await io(attempt, on_interrupt=stop):
+            return done[0]
+        async with self._healing:
+            # Another task may have seen to some of them. If it gives up, the claims still protect.
+            suspects, watched = self.saga.suspects(wanted), []
+            with anyio.move_on_after(self.wait_timeout):
+                watched = await self._site.recoverer.watch(suspects, self._on_event)
+            for other in watched or [other for other in suspects if not other.live]:
+                if not other.live:
+                    await self._recover(other.id)
+            self.saga.acquit(suspects)
+        return await io(work, on_interrupt=stop)
 
     async def reserve(self, footprint: Footprint, *, briefly: bool) -> None:
         """Claim paths before they are read, so that other transactions cannot spoil the reads.
@@ -208,14 +219,14 @@ class Driver:
             while ahead := turnstile.ahead(self.id):
                 await self._wait(ahead[0], deadline, ahead[1].wait)
         while obstacle := await io(attempt, on_interrupt=self.monitor.stop):
-            if obstacle.move is Move.RECOVER and await self._recover(obstacle):
+            if obstacle.move is Move.RECOVER and await self._recover(obstacle.id):
                 continue
             await self._wait(obstacle, deadline, self._pause)
 
     async def _pause(self) -> None:
         """Poll less often the longer one transaction is in the way, but never add much to that."""
         waited = anyio.current_time() - self._waiting_since
-        await anyio.sleep(min(0.002 + waited / 8, 0.05) * random.uniform(0.5, 1))
+        await anyio.sleep(min(0.002 + waited / 8, 0.05 + waited / 50, 0.5) * random.uniform(0.5, 1))
 
     async def _wait(
         self, obstacle: Obstacle, deadline: float, until: Callable[[], Awaitable[object]]
@@ -229,11 +240,9 @@ class Driver:
             detail = f"waited {self.wait_timeout:g} s for {obstacle.id}"
             raise ConflictError(ConflictReason.BUSY, obstacle.paths, detail)
 
-    async def _recover(self, obstacle: Obstacle) -> bool:
-        self.monitor.emit(Phase.RECOVERING, subject=obstacle.id)
-        cleared = await self._site.recoverer.clear(obstacle.id)
-        self.saga.forget_dead()
-        return cleared
+    async def _recover(self, id: str) -> bool:
+        self.monitor.emit(Phase.RECOVERING, subject=id)
+        return await self._site.recoverer.clear(id)
 
 
 _ASKED_FOR = Failure(type="None", message="the transaction was ended without an error")

@@ -71,16 +71,20 @@ class Monitor:
             self.check()
         self.emit(phase, 0, total)
 
-        def tick() -> None:
+        def tick(more: int = 1, /) -> None:
             nonlocal done, due
-            done += 1
-            if self._on_event is not None and (done == total or time.monotonic() >= due):
+            done += more
+            if more and self._on_event is not None and (done == total or time.monotonic() >= due):
                 due = time.monotonic() + _SECONDS_BETWEEN_EVENTS
                 self.emit(phase, done, total)
             if stoppable:
                 self.check()
 
         return tick
+
+    def tick(self, more: int = 1, /) -> None:
+        """For work that can be stopped, and has no progress to report."""
+        self.check()
 
     def each(self, phase: Phase, items: Iterable[_T], total: int) -> Iterator[_T]:
         tick = self.counter(phase, total)

@@ -26,9 +26,9 @@ def validate(backend: Backend, reads: Reads, monitor: Monitor) -> dict[str, Entr
     now: dict[str, Entry] = {}
     hashed: dict[str, Entry] = {}
     if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
-        hashed = backend.inspect(monitor.watch(paths), digest=True, known=seen)
+        hashed = backend.inspect(paths, digest=True, known=seen, tick=monitor.tick)
     if paths := [path for path in seen if path not in hashed]:
-        now = backend.inspect(monitor.watch(paths), digest=False)
+        now = backend.inspect(paths, digest=False, tick=monitor.tick)
     now |= hashed
     if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
         raise reads.conflict(drifted)
@@ -72,6 +72,7 @@ class Planner:
     def _inspect(self) -> set[str]:
         """Find each base, and return the paths to append to in place, which are never hashed."""
         drafts, by_path = self.staged.drafts, self.history.by_path
+        removed = dict.fromkeys(self.staged.removed)
         # Once a path has been swapped, a rollback that is repeated could take the restored file
         # for an appended one and truncate it. So from then on it is always swapped.
         appends = [
@@ -86,8 +87,13 @@ class Planner:
         bases = (self.backend.inspect(unknown, digest=False) if unknown else {}) | self.found
         in_place = {p for p in appends if bases[p].kind is Kind.FILE and not bases[p].shared}
         self.found |= {path: bases[path] for path in in_place}
-        if rest := [path for path in (*drafts, *self.staged.removed) if path not in self.found]:
-            self.found |= self.backend.inspect(self.monitor.watch(rest), digest=True)
+        # One that turned out to be missing need not be looked at twice.
+        self.found |= {path: MISSING for path in unknown if bases[path].kind is Kind.MISSING}
+        copied = {draft.base for draft in drafts.values() if draft and draft.base}
+        if rest := [path for path in copied if path not in self.found]:
+            self.found |= self.backend.inspect(rest, digest=True, tick=self.monitor.tick)
+        if rest := [path for path in {**drafts, **removed} if path not in self.found]:
+            self.found |= self.backend.bases(rest, self.monitor.tick)
         # These become the bases, so they too must agree with what the transaction relied on.
         seen = self.reads.entries
         drifted = [p for p, entry in self.found.items() if p in seen and not agrees(seen[p], entry)]

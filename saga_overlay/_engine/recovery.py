@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import anyio
 
@@ -27,6 +27,7 @@ from saga_overlay._model.results import (
     Kept,
     Pending,
     PendingState,
+    Phase,
     Recovery,
     RecoveryReport,
     Resolve,
@@ -34,7 +35,7 @@ from saga_overlay._model.results import (
 from saga_overlay._protocol import machine, records
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.machine import History
-from saga_overlay.backend import Backend, Claimant, Journal, Session, Verdict
+from saga_overlay.backend import Backend, Claimant, Journal, Kind, Session, Verdict
 
 _INTERRUPTED = Failure(type="Interrupted", message="its process ended before it had finished")
 _STATES: dict[Verdict, PendingState] = {
@@ -49,10 +50,27 @@ class Recoverer:
     backend: Backend
     registry: Registry
 
-    def pending(self) -> list[Pending]:
-        """Blocks, and changes nothing."""
-        claimants = sorted(self.backend.claimants(), key=lambda claimant: claimant.id)
-        return [self._describe(claimant) for claimant in claimants]
+    async def pending(self, on_event: Callable[[Event], object] | None = None) -> list[Pending]:
+        """Changes nothing."""
+        claimants = await self.watch(await io(self.backend.claimants), on_event)
+        claimants.sort(key=lambda claimant: claimant.id)
+        return await io(lambda: [self._describe(claimant) for claimant in claimants])
+
+    async def watch(
+        self, claimants: Sequence[Claimant], on_event: Callable[[Event], object] | None
+    ) -> list[Claimant]:
+        """Those that have not ended, once each has renewed its lease or let it run out."""
+        known = [claimant for claimant in claimants if claimant.pulse is None]
+        pulses = {claimant.id: claimant.pulse for claimant in claimants if claimant.pulse}
+        for id in pulses:
+            Monitor(id, on_event).emit(Phase.WAITING, subject=id)
+        began = anyio.current_time()
+        while pulses:
+            await anyio.sleep(min(0.005 + (anyio.current_time() - began) / 4, 0.25))
+            still = [c for c in await io(self.backend.claimants) if c.id in pulses]
+            known += [c for c in still if c.pulse != pulses[c.id]]
+            pulses = {c.id: c.pulse for c in still if c.pulse and c.pulse == pulses[c.id]}
+        return known
 
     async def recover(
         self, id: str | None, resolve: Resolve | None, on_event: Callable[[Event], object] | None
@@ -61,7 +79,8 @@ class Recoverer:
         claimants = [c for c in await io(self.backend.claimants) if id in (None, c.id)]
         if id is not None and not claimants:
             raise NotFoundError(f"no transaction {id!r} is pending; it may be settled already")
-        if id is not None and claimants[0].live:
+        claimants = await self.watch(claimants, on_event)
+        if id is not None and claimants and claimants[0].live:
             raise ConflictError(
                 ConflictReason.BUSY, Footprint.of(claimants[0]).paths, f"{id} is still running"
             )
@@ -198,7 +217,7 @@ class Recoverer:
         if recovery is not None and state == "interrupted":
             state = recovery.transaction_state
         changed = sorted(
-            {op.path for op in history.operations if op.before.sha256 or op.after.sha256}
+            {op.path for op in history.operations if Kind.FILE in (op.before.kind, op.after.kind)}
         )
         return Pending(id=id, state=state, paths=tuple(changed) or paths, recovery=recovery)
 

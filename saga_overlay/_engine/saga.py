@@ -11,6 +11,7 @@ import itertools
 import secrets
 import threading
 import time
+from collections.abc import Iterable
 from typing import BinaryIO
 
 from saga_overlay._engine.content import Spooler
@@ -57,19 +58,20 @@ class Saga:
         self._held = Footprint()
         self._asking = False
         self._yielded = False
-        self._dead: list[Claimant] | None = None
+        self._suspects: list[Claimant] | None = None
         self._journal_bytes = 0
 
-    def find_dead(self, wanted: Footprint) -> Obstacle | None:
-        """A crashed transaction that has left these paths half changed, as of the first look."""
-        dead = self._dead
-        if dead is None:
+    def suspects(self, wanted: Footprint) -> list[Claimant]:
+        """Those that may have crashed and left these paths half changed, as of the first look."""
+        suspects = self._suspects
+        if suspects is None:
             others = self.backend.claimants(besides=self.id)
-            dead = self._dead = [other for other in others if not other.live]
-        return find_obstacle(self.id, wanted, dead)
+            suspects = self._suspects = [o for o in others if o.pulse or not o.live]
+        return [other for other in suspects if wanted.contested(Footprint.of(other))]
 
-    def forget_dead(self) -> None:
-        self._dead = None
+    def acquit(self, cleared: Iterable[Claimant]) -> None:
+        ids = {claimant.id for claimant in cleared}
+        self._suspects = [other for other in self._suspects or () if other.id not in ids]
 
     def acquire(self, wanted: Footprint) -> Obstacle | None:
         """Claim, then look. The paths are ours only if that look shows nobody in the way."""

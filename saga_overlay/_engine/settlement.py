@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeVar
 
+import anyio
+
 from saga_overlay._engine import artifacts, callbacks
 from saga_overlay._engine.callbacks import Registry
 from saga_overlay._engine.interrupts import Shield
@@ -20,7 +22,16 @@ from saga_overlay._model.results import Backup, Failure, Kept, Phase, Recovery, 
 from saga_overlay._protocol import records
 from saga_overlay._protocol.machine import History, Remedy, StepRun, lookalikes, remedy
 from saga_overlay._protocol.records import Batch, StepCompensated
-from saga_overlay.backend import Action, Backend, Kind, Observation, Operation, Session, Verdict
+from saga_overlay.backend import (
+    Action,
+    Backend,
+    Kind,
+    Observation,
+    Operation,
+    Session,
+    Verdict,
+    waves,
+)
 
 _T = TypeVar("_T")
 
@@ -177,6 +188,8 @@ class Settlement:
         if self._failures:
             self._unsettled = self.history.operations
             return
+        if work:
+            await self._wait_for_stragglers()
         for item in work:
             if isinstance(item, Batch):
                 await self._io(functools.partial(self._undo_batch, item))
@@ -184,6 +197,17 @@ class Settlement:
                 await self._undo_step(item)
         if self._lost and not self._failures:
             await self._io(self._keep_last_copies)
+
+    async def _wait_for_stragglers(self) -> None:
+        """A write that arrived after its compensation would stay. Only a recoverer may leave."""
+        if not (seconds := await self._io(self.session.grace)):
+            return
+        self.monitor.emit(Phase.WAITING, subject=self.id)
+        if self.recovering:
+            self.shield.reraise()
+            await anyio.sleep(seconds)
+        else:
+            await self.shield.thread(functools.partial(time.sleep, seconds))
 
     def _keep_last_copies(self) -> None:
         """If a moved file's backup is gone, the copy staged for its new name is all there is."""
@@ -232,7 +256,10 @@ class Settlement:
         unsettled: list[Operation] = []
         blocked, worth_retrying = set(self._blocked), False
         tick = self.monitor.counter(Phase.ROLLING_BACK, len(batch.operations), stoppable=False)
-        for operation in reversed(batch.operations):
+        ticking = threading.Lock()
+
+        def undo(operation: Operation) -> None:
+            nonlocal worth_retrying
             path = operation.path
             # What was in a directory waits until the directory is back.
             if blocked and not blocked.isdisjoint(ancestors(path)):
@@ -249,7 +276,11 @@ class Settlement:
                 worth_retrying = True
             if path in blocked:
                 unsettled.append(operation)
-            tick()
+            with ticking:
+                tick()
+
+        for wave in waves(batch.operations[::-1]):
+            self.session.overlap(undo, wave)
         try:
             self.session.flush()
         except Exception as error:
@@ -285,7 +316,11 @@ class Settlement:
         return Outcome(recovery=recovery, kept=self._kept)
 
     def _describe(self, state: StuckState) -> Recovery:
-        store = self.backend.location
+        store, backups = self.backend.location, dict[tuple[str, int], Backup]()
+        self.session.overlap(
+            lambda op: backups.update({(op.path, op.slot): self._backup(op)}),
+            [op for op in self._unsettled if op.action not in (Action.MKDIR, Action.RMDIR)],
+        )
         contested = any(failure.type == "Conflict" for failure in self._failures)
         return Recovery(
             format=artifacts.FORMAT,
@@ -295,11 +330,7 @@ class Settlement:
             command=artifacts.command(store, self.id, *["--keep-current"] * contested),
             failure=self.cause,
             rollback_failures=tuple(self._failures),
-            backups=tuple(
-                self._backup(operation)
-                for operation in sorted(self._unsettled, key=lambda op: (op.path, op.slot))
-                if operation.action not in (Action.MKDIR, Action.RMDIR)
-            ),
+            backups=tuple(backups[key] for key in sorted(backups)),
         )
 
     def _backup(self, operation: Operation) -> Backup:

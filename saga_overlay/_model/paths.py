@@ -47,6 +47,14 @@ def check_path(given: object) -> str:
     raise InvalidInputError(f"{given!r} is the store's root; name a file inside it")
 
 
+def is_valid(path: str) -> bool:
+    """Whether a name that was found in a storage is a path in normal form."""
+    try:
+        return check_path(path) == path
+    except InvalidInputError:
+        return False
+
+
 def is_reserved(name: str) -> bool:
     """Whether a name could mean the state directory, also where letter case is ignored."""
     return name.casefold() == STATE_DIRECTORY

@@ -22,8 +22,8 @@ async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) 
         if backend.local_root is not None:
             layout.check_nesting(backend.local_root)
         listings = {prefix: backend.scan(prefix, skip) for prefix, skip in layout.pruned.items()}
-        paths = monitor.each(Phase.COMPARING, targets, len(targets))
-        return backend.inspect(paths, digest=True), listings
+        tick = monitor.counter(Phase.COMPARING, len(targets))
+        return backend.inspect(targets, digest=True, tick=tick), listings
 
     def take(paths: list[str]) -> dict[str, Part]:
         return {

@@ -142,7 +142,9 @@ def remedy(
 
 
 def same_content(one: Entry, other: Entry) -> bool:
-    return one.kind is other.kind and one.sha256 == other.sha256
+    """A file without a digest is the same as nothing."""
+    known = one.kind is not Kind.FILE or one.sha256 is not None
+    return known and one.kind is other.kind and one.sha256 == other.sha256
 
 
 def _is_base(current: Entry, earlier: Operation, appending: bool) -> bool:

@@ -121,7 +121,7 @@ def _check_operation(operation: Operation, slots: set[int]) -> None:
             raise JournalError(f"the path {path!r} is not in normal form")
     except InvalidInputError as error:
         raise JournalError(str(error)) from None
-    hashed = [after] if operation.action is Action.APPEND else [before, after]
+    hashed = [after] if operation.action is Action.APPEND or before.version else [before, after]
     if (
         (before.kind, after.kind) != _SHAPES[operation.action]
         or any(entry.kind is Kind.FILE and entry.sha256 is None for entry in hashed)

@@ -23,9 +23,9 @@ async def test_every_kind_of_target(tmp_path):
                 await tx.write(str(n), b"x")
         assert await store.list() == ["0", "1", "2", "3"]
         assert await store.stat("0") == so.FileInfo(path="0", size=1, sha256=sha256(b"x"))
-    async with so.transaction(f"memory://{tmp_path.name}") as tx:
+    async with so.transaction(f"saga-memory://{tmp_path.name}") as tx:
         await tx.write("a", b"in memory")
-    async with so.open_store(f"memory://{tmp_path.name}") as store:
+    async with so.open_store(f"saga-memory://{tmp_path.name}") as store:
         assert await store.read("a") == b"in memory"
 
 
@@ -46,7 +46,7 @@ async def test_bad_targets_and_options(tmp_path):
         (tmp_path, {"label": "x" * 1025}, so.InvalidInputError, "1024"),
         (tmp_path, {"lease": 0}, so.InvalidInputError, "lease"),
         (tmp_path, {"read_only": True}, so.UnsupportedError, "read-only"),
-        ("memory://", {"require": "durable"}, so.UnsupportedError, "lacks durable"),
+        ("saga-memory://", {"require": "durable"}, so.UnsupportedError, "lacks durable"),
     ]:
         with pytest.raises(error, match=cause) as caught:
             async with so.transaction(target, **options):

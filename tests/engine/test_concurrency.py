@@ -1,6 +1,5 @@
 import functools
 import os
-import random
 import signal
 import time
 
@@ -9,32 +8,9 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
+from tests.support.bank import ACCOUNTS, audit, bank
 from tests.support.loops import on_both_loops
 from tests.support.processes import crash, die, start, was_killed
-
-ACCOUNTS = [f"accounts/{n}" for n in range(5)]
-
-
-async def transfer(tx, source, target, note):
-    await tx.write(source, str(int(await tx.read(source)) - 7))
-    await tx.write(target, str(int(await tx.read(target)) + 7))
-    await tx.append("ledger", f"{source} {target} {note}\n")
-
-
-async def bank(root, process, rounds, receipts):
-    async def teller(store, task):
-        chance = random.Random(f"{process}.{task}")
-        for round in range(rounds):
-            note = f"{process}.{task}.{round}"
-            async with store.transaction() as tx:
-                await tx.append("log", note + "\n")
-            os.write(receipts, f"{note}\n".encode())
-            source, target = chance.sample(ACCOUNTS, 2)
-            await store.run(functools.partial(transfer, source=source, target=target, note=note))
-
-    async with so.open_store(root) as store, anyio.create_task_group() as group:
-        for task in range(25):
-            group.start_soon(teller, store, task)
 
 
 @pytest.mark.parametrize("kills", [0, 6])
@@ -44,7 +20,8 @@ def test_four_processes_of_25_tasks_append_and_transfer(disk, tmp_path, kills):
 
     def launch(n):
         loop = "trio" if n % 2 else "asyncio"
-        return start(lambda: anyio.run(bank, disk.root, n, 5, receipts, backend=loop))
+        work = functools.partial(bank, disk.root, n, receipts, tasks=25, rounds=5)
+        return start(lambda: anyio.run(work, backend=loop))
 
     running = [launch(n) for n in range(4)]
     for n in range(kills):
@@ -57,17 +34,8 @@ def test_four_processes_of_25_tasks_append_and_transfer(disk, tmp_path, kills):
     if kills:
         with sync.open_store(disk.root) as store:
             assert not store.recover().unresolved
-    files = disk.files()
-    logged, acknowledged = files["log"].split(), (tmp_path / "receipts").read_bytes().split()
-    assert len(logged) == len(set(logged))
-    assert set(acknowledged) <= set(logged)
-    assert len(logged) == 500 if not kills else len(logged) >= 500
-    balances = dict.fromkeys(ACCOUNTS, 1000)
-    for line in files["ledger"].decode().splitlines():
-        source, target, _ = line.split()
-        balances[source] -= 7
-        balances[target] += 7
-    assert {name: int(files[name]) for name in ACCOUNTS} == balances
+    logged = audit(disk.files(), (tmp_path / "receipts").read_bytes())
+    assert logged >= 500 if kills else logged == 500
     assert disk.leftovers() == []
 
 

@@ -8,7 +8,7 @@ import os
 import pkgutil
 
 import saga_overlay_backends.local as local
-from saga_overlay.backend import Backend, Session
+from saga_overlay import testing
 from saga_overlay_backends.local import _system
 
 WRITES = {
@@ -98,43 +98,29 @@ class BackendCalls(Hooks):
     """Every method of the backend contract. Closing always works, as it does for a dead process."""
 
     def wrap(self, inner):
-        contract = Backend if isinstance(inner, Backend) else Session
-
-        def forward(name):
-            def method(_, *args, **kwargs):
-                result = self.around(name, getattr(inner, name), *args, **kwargs)
-                return self.wrap(result) if isinstance(result, Session) else result
-
-            return method
-
-        members = {name: forward(name) for name in contract.__abstractmethods__}
-        for name in ("close", "locate", "location", "capabilities"):
-            if hasattr(inner, name):
-                members[name] = property(lambda _, name=name: getattr(inner, name))
-        return type("Hooked", (contract,), members)()
+        return testing.FaultyBackend(
+            inner, lambda *call: self.hook(*call) if self.hook else call[2]()
+        )
 
 
 class Fault:
-    """Fails call number ``n``, before or after it takes effect, and ``for_good`` all later ones."""
+    """Also for system calls, whose result may be a descriptor to close."""
 
     def __init__(self, n, *, after=False, for_good=False):
-        self.n, self.after, self.for_good = n, after, for_good
-        self.counter = itertools.count()
-        self.fired = None
+        self._fault, self.for_good = testing.Fault(n, after=after, for_good=for_good), for_good
+
+    @property
+    def fired(self):
+        return self._fault.fired
 
     def __call__(self, name, args, proceed):
-        number = next(self.counter)
-        if number < self.n or (number > self.n and not self.for_good):
-            return proceed()
-        if number == self.n:
-            self.fired = name
-            if self.after:
-                result = proceed()
-                if name in ("open", "create", "dup") and isinstance(result, int):
-                    os.close(result)
-                elif hasattr(result, "close"):
-                    result.close()
-        return fail()
+        results = []
+        try:
+            return self._fault(name, args, lambda: results.append(proceed()) or results[0])
+        except OSError:
+            if name in ("open", "create", "dup") and results and isinstance(results[0], int):
+                os.close(results[0])
+            raise
 
 
 def fail(code=errno.EIO):

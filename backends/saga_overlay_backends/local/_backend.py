@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, final
@@ -25,7 +25,9 @@ from saga_overlay.backend import (
     OpenOptions,
     Session,
     StorageError,
+    Tick,
     UnsupportedError,
+    no_tick,
 )
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _journal as journal_format
@@ -106,7 +108,12 @@ class LocalBackend(Backend):
         return Path(self._root.path)
 
     def inspect(
-        self, paths: Iterable[str], *, digest: bool, known: Mapping[str, Entry] | None = None
+        self,
+        paths: Collection[str],
+        *,
+        digest: bool,
+        known: Mapping[str, Entry] | None = None,
+        tick: Tick = no_tick,
     ) -> dict[str, Entry]:
         found = {}
         with Tree(self._root.descriptor()) as tree:
@@ -118,6 +125,7 @@ class LocalBackend(Backend):
                     )
                 except OSError as error:
                     raise failure("read", path, error) from error
+                tick()
         return found
 
     def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:

@@ -1,0 +1,173 @@
+"""What the protocol asks of a storage. Keys are relative to the store's root, and never globs."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, TypeAlias, final
+
+from msgspec import Struct
+
+from saga_overlay.backend import Kind
+
+#: As ``expect``: the key must not exist. Any other text is the version that it must have.
+ABSENT: Final = "<absent>"
+
+Skip: TypeAlias = Callable[[str, Kind], bool]
+
+
+class Attributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """All that an object has besides its content."""
+
+    #: ``content-type`` and its like. An adapter ignores the names that it does not know.
+    headers: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    mode: int | None = None
+
+
+PLAIN: Final = Attributes()
+
+
+@final
+class Stat(Struct, frozen=True, kw_only=True, gc=False):
+    kind: Kind = Kind.FILE
+    size: int = 0
+    version: str = ""
+    #: ``None`` if the request does not tell them.
+    attributes: Attributes | None = None
+
+
+class RequestError(Exception):
+    """A request failed. ``status`` is in HTTP's terms, and ``None`` if there was no reply."""
+
+    def __init__(self, status: int | None, cause: str, *, transient: bool | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+        if transient is None:
+            transient = status in (None, 408, 429, 500, 502, 503, 504)
+        self.transient = transient
+
+
+#: The statuses for an ``expect`` that does not hold, and for a bucket that does not exist.
+UNMET: Final = 412
+NO_BUCKET: Final = 410
+
+
+class Upload(abc.ABC):
+    """A large object in the making. Nothing of it shows until it is completed."""
+
+    #: What :meth:`Adapter.abandon` needs, if the storage would keep the parts otherwise.
+    token: str | None = None
+
+    def borrow(self, source: str, stat: Stat) -> Sequence[Callable[[], None]] | None:
+        """The requests that make a stored object the first parts, if the server can do that."""
+        return None
+
+    @abc.abstractmethod
+    def add(self, index: int, data: bytes) -> None:
+        """Send a part. They are numbered from 0, after whatever was borrowed."""
+
+    @abc.abstractmethod
+    def complete(self, expect: str | None) -> str:
+        """Make the object, and return its version."""
+
+
+class Adapter(abc.ABC):
+    """``scratch`` is a key prefix for temporary objects, which the caller sweeps."""
+
+    #: Requests to have in flight, and how many of those may be parts of one upload.
+    width = 32
+    upload_width = 4
+    #: Whether an equal version proves equal content. If so, conditions are worth probing for.
+    versioned = True
+    #: Whether directories exist by themselves, so that they must be made and removed.
+    directories = False
+    atomic = True
+    #: The most that one request moves, and the largest object that is written in one.
+    part = 8 << 20
+    whole = 8 << 20
+    #: The least size that :meth:`Upload.borrow` takes, and the most that :meth:`delete_all` does.
+    joinable = 1
+    deletable = 1
+
+    def __init__(self, fs: Any, root: str) -> None:
+        self._fs = fs
+        self.root = root
+        #: For what is worth remembering as long as the client lives.
+        self.memory: dict[str, Any] = vars(fs).setdefault("_saga_memory", {})
+
+    @staticmethod
+    def configure(options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options to make the filesystem with."""
+        return dict(options)
+
+    @property
+    @abc.abstractmethod
+    def server(self) -> str:
+        """Tells this server and bucket from others, to which a probe's result does not apply."""
+
+    @abc.abstractmethod
+    def head(self, key: str) -> Stat | None: ...
+
+    @abc.abstractmethod
+    def get(self, key: str, start: int, end: int) -> tuple[Stat, bytes] | None:
+        """A range, cut off at the object's end, and the version that it is from."""
+
+    @abc.abstractmethod
+    def page(
+        self, prefix: str, most: int, token: str | None, skip: Skip | None
+    ) -> tuple[dict[str, Stat], str | None]:
+        """Keys that start with some text, at any depth, and the token for the next page.
+
+        A directory is listed if it exists by itself. What ``skip`` picks need not be entered.
+        """
+
+    @abc.abstractmethod
+    def put(
+        self, key: str, data: bytes, attributes: Attributes, expect: str | None, scratch: str
+    ) -> str:
+        """Write an object, and return its version."""
+
+    @abc.abstractmethod
+    def start(self, key: str, attributes: Attributes, scratch: str) -> Upload: ...
+
+    def abandon(self, key: str, token: str) -> None:  # noqa: B027
+        """Drop an upload's parts. It may be over already."""
+
+    @abc.abstractmethod
+    def copy(self, source: str, stat: Stat, key: str) -> bool:
+        """Copy on the server, to a private key: it need not be atomic. False if it cannot."""
+
+    @abc.abstractmethod
+    def delete(self, key: str, expect: str | None) -> None:
+        """Deleting what is not there is no error."""
+
+    def delete_all(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.delete(key, None)
+
+    def make_directory(self, key: str, mode: int | None) -> None:
+        self.put(f"{key}/", b"", PLAIN, None, "")
+
+    def remove_directory(self, key: str) -> None:
+        """Remove the directory itself, and never what is in it."""
+        self.delete(f"{key}/", None)
+
+    def make_root(self) -> None:  # noqa: B027
+        """Create the root and its state directory, where that takes anything."""
+
+
+class BucketAdapter(Adapter):
+    """Its root is the name of a bucket and a prefix."""
+
+    def __init__(self, fs: Any, root: str) -> None:
+        super().__init__(fs, root)
+        self.bucket, _, prefix = root.partition("/")
+        self.prefix = prefix and f"{prefix}/"
+
+    def listed(self, name: str, size: int, version: str) -> tuple[str, Stat]:
+        """An entry of a listing. By custom, an empty object named ``a/`` is a directory."""
+        key = name.removeprefix(self.prefix)
+        if key.endswith("/") and not size:
+            return key[:-1], Stat(kind=Kind.DIRECTORY, version=version or "marker")
+        return key, Stat(size=size, version=version)

@@ -1,0 +1,239 @@
+"""Google Cloud Storage's JSON API, with the credentials and the connections of gcsfs."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import itertools
+import json
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+from urllib.parse import quote, urlencode
+
+import aiohttp
+from yarl import URL
+
+from saga_overlay_backends.fsspec._adapters import wire
+from saga_overlay_backends.fsspec._adapters.base import (
+    ABSENT,
+    NO_BUCKET,
+    PLAIN,
+    Attributes,
+    BucketAdapter,
+    RequestError,
+    Skip,
+    Stat,
+    Upload,
+)
+
+_COMPOSABLE: Final = 32
+_TIMEOUT: Final = aiohttp.ClientTimeout(sock_connect=5, sock_read=30)
+_HEADERS: Final = {
+    "content-type": "contentType",
+    "content-encoding": "contentEncoding",
+    "content-language": "contentLanguage",
+    "content-disposition": "contentDisposition",
+    "cache-control": "cacheControl",
+    "storage-class": "storageClass",
+}
+
+
+class GCS(BucketAdapter):
+    def __init__(self, fs: Any, root: str) -> None:
+        super().__init__(fs, root)
+        self._objects = f"/storage/v1/b/{quote(self.bucket, safe='')}/o"
+
+    @property
+    def server(self) -> str:
+        return f"{self._fs._location} {self.bucket}"
+
+    def head(self, key: str) -> Stat | None:
+        reply = self._unless_missing("GET", self._path(key), {})
+        if reply is None:
+            return None
+        found = json.loads(reply[1])
+        headers = {name: found[field] for name, field in _HEADERS.items() if found.get(field)}
+        return Stat(
+            size=int(found["size"]),
+            version=str(found["generation"]),
+            attributes=Attributes(headers=headers, metadata=found.get("metadata") or {}),
+        )
+
+    def get(self, key: str, start: int, end: int) -> tuple[Stat, bytes] | None:
+        # Unless gzip is accepted, an object that is stored so is unpacked on the way.
+        wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
+        try:
+            reply = self._unless_missing(
+                "GET", f"/download{self._path(key)}", {"alt": "media"}, headers=wanted
+            )
+        except RequestError as error:
+            if error.status != 416:
+                raise
+            if (stat := self.head(key)) and stat.size > start:
+                raise RequestError(503, "it changed while it was read") from None
+            return stat and (stat, b"")
+        if reply is None:
+            return None
+        headers, data = reply
+        version = headers["x-goog-generation"]
+        if whole := headers.get("Content-Range"):
+            return Stat(size=int(whole.rpartition("/")[2]), version=version), data
+        return Stat(size=len(data), version=version), data[start:end]
+
+    def page(
+        self, prefix: str, most: int, token: str | None, skip: Skip | None
+    ) -> tuple[dict[str, Stat], str | None]:
+        query = {"prefix": self.prefix + prefix, "maxResults": most, "pageToken": token}
+        reply = json.loads(self._call("GET", self._objects, query)[1])
+        found: dict[str, Stat] = {}
+        for item in reply.get("items", ()):
+            found.setdefault(*self.listed(item["name"], int(item["size"]), str(item["generation"])))
+        return found, reply.get("nextPageToken")
+
+    def put(
+        self, key: str, data: bytes, attributes: Attributes, expect: str | None, scratch: str
+    ) -> str:
+        resource = _resource(attributes) | {
+            "name": self.prefix + key,
+            "md5Hash": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode(),
+        }
+        boundary = secrets.token_hex(16)
+        head = (
+            f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+            f"{json.dumps(resource)}\r\n"
+            f"--{boundary}\r\nContent-Type: {resource['contentType']}\r\n\r\n"
+        )
+        reply = self._call(
+            "POST",
+            f"/upload{self._objects}",
+            {"uploadType": "multipart", **_condition(expect)},
+            headers={"Content-Type": f"multipart/related; boundary={boundary}"},
+            body=b"".join([head.encode(), data, f"\r\n--{boundary}--\r\n".encode()]),
+        )
+        return str(json.loads(reply[1])["generation"])
+
+    def start(self, key: str, attributes: Attributes, scratch: str) -> Upload:
+        return _Composition(self, key, attributes, scratch)
+
+    def copy(self, source: str, stat: Stat, key: str) -> bool:
+        self.compose(key, [(source, stat.version)], stat.attributes or PLAIN, None)
+        return True
+
+    def delete(self, key: str, expect: str | None) -> None:
+        self._unless_missing("DELETE", self._path(key), _condition(expect))
+
+    def compose(
+        self,
+        key: str,
+        sources: Sequence[tuple[str, str]],
+        attributes: Attributes,
+        expect: str | None,
+    ) -> str:
+        listed = [
+            {"name": self.prefix + name, "objectPreconditions": {"ifGenerationMatch": version}}
+            for name, version in sources
+        ]
+        reply = self._call(
+            "POST",
+            f"{self._path(key)}/compose",
+            _condition(expect),
+            headers={"Content-Type": "application/json"},
+            body=json.dumps(
+                {"sourceObjects": listed, "destination": _resource(attributes)}
+            ).encode(),
+        )
+        return str(json.loads(reply[1])["generation"])
+
+    def _path(self, key: str) -> str:
+        return f"{self._objects}/{quote(self.prefix + key, safe='')}"
+
+    def _unless_missing(
+        self, method: str, path: str, query: Mapping[str, Any], **more: Any
+    ) -> tuple[Mapping[str, str], bytes] | None:
+        try:
+            return self._call(method, path, query, **more)
+        except RequestError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any],
+        *,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> tuple[Mapping[str, str], bytes]:
+        async def request() -> tuple[Mapping[str, str], bytes]:
+            session = await self._fs._set_session()
+            wire.watch(session)
+            parameters = urlencode(self._fs._get_params(query), quote_via=quote)
+            async with session.request(
+                method,
+                URL(f"{self._fs._location.rstrip('/')}{path}?{parameters}", encoded=True),
+                headers=self._fs._get_headers({"Accept-Encoding": "identity", **(headers or {})}),
+                data=body and io.BytesIO(body),
+                timeout=_TIMEOUT,
+                auto_decompress=False,
+            ) as reply:
+                content = await reply.read()
+                if reply.status >= 300:
+                    raise _refusal(reply.status, content)
+                return reply.headers, content
+
+        return wire.run(self._fs.loop, request, wire.no_reply)
+
+
+class _Composition(Upload):
+    """Each part is an object of its own, in the storage class of the whole."""
+
+    def __init__(self, adapter: GCS, key: str, attributes: Attributes, scratch: str) -> None:
+        self._adapter = adapter
+        self._key = key
+        self._attributes = attributes
+        kept = {name: text for name, text in attributes.headers.items() if name == "storage-class"}
+        self._plain = Attributes(headers=kept)
+        self._stem = f"{scratch}{secrets.token_hex(6)}"
+        self._numbers = itertools.count()
+        self._parts: dict[int, tuple[str, str]] = {}
+
+    def borrow(self, source: str, stat: Stat) -> Sequence[Callable[[], None]]:
+        self._parts[-1] = source, stat.version
+        return ()
+
+    def add(self, index: int, data: bytes) -> None:
+        name = self._name()
+        self._parts[index] = name, self._adapter.put(name, data, self._plain, None, "")
+
+    def complete(self, expect: str | None) -> str:
+        while len(parts := sorted(self._parts.items())) > _COMPOSABLE:
+            first, name = parts[:_COMPOSABLE], self._name()
+            version = self._adapter.compose(name, [part for _, part in first], self._plain, None)
+            self._parts = dict([(first[0][0], (name, version)), *parts[_COMPOSABLE:]])
+        return self._adapter.compose(self._key, [p for _, p in parts], self._attributes, expect)
+
+    def _name(self) -> str:
+        return f"{self._stem}-{next(self._numbers)}"
+
+
+def _condition(expect: str | None) -> dict[str, str]:
+    return {} if expect is None else {"ifGenerationMatch": "0" if expect == ABSENT else expect}
+
+
+def _resource(attributes: Attributes) -> dict[str, Any]:
+    fields = {_HEADERS[name]: text for name, text in attributes.headers.items() if name in _HEADERS}
+    return {"contentType": "application/octet-stream", **fields, "metadata": attributes.metadata}
+
+
+def _refusal(status: int, content: bytes) -> RequestError:
+    try:
+        message = str(json.loads(content)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        message = content[:200].decode(errors="replace")
+    if status == 404 and "bucket does not exist" in message:
+        return RequestError(NO_BUCKET, f"{status} {message}")
+    return RequestError(status, f"{status} {message}", transient=True if status == 409 else None)

@@ -1,0 +1,144 @@
+"""The backend for a root in any fsspec filesystem."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import BinaryIO, final
+
+from saga_overlay.backend import (
+    Backend,
+    Capabilities,
+    Claimant,
+    Entry,
+    Journal,
+    Kind,
+    NotFoundError,
+    OpenOptions,
+    SagaError,
+    Session,
+    Tick,
+    no_tick,
+)
+from saga_overlay_backends.fsspec import _probe
+from saga_overlay_backends.fsspec._lease import Lease
+from saga_overlay_backends.fsspec._reads import Reader, serialized
+from saga_overlay_backends.fsspec._remote import SMALL, Remote
+from saga_overlay_backends.fsspec._session import RemoteSession
+from saga_overlay_backends.fsspec._state import State
+from saga_overlay_backends.fsspec._watch import Watch
+
+_warned: set[str] = set()
+
+
+@final
+class FsspecBackend(Backend):
+    def __init__(self, remote: Remote, options: OpenOptions) -> None:
+        self._remote = remote
+        self._lease = options.lease
+        self._reader = Reader(remote)
+        self._watch = Watch(remote, options.lease)
+        self.capabilities = Capabilities()
+        if not options.create:
+            self._require_root()
+        if not options.read_only:
+            remote.repeat("create", "", remote.adapter.make_root)
+            self._learn(fresh=False)
+
+    @property
+    def location(self) -> str:
+        return self._remote.location
+
+    def diagnose(self) -> list[str]:
+        self._learn(fresh=True)
+        return list(self._remote.features.notes)
+
+    def inspect(
+        self,
+        paths: Collection[str],
+        *,
+        digest: bool,
+        known: Mapping[str, Entry] | None = None,
+        tick: Tick = no_tick,
+    ) -> dict[str, Entry]:
+        most = math.inf if digest else -1
+        return self._reader.inspect(paths, most, known or {}, serialized(tick))
+
+    def bases(self, paths: Collection[str], tick: Tick) -> dict[str, Entry]:
+        most = SMALL if self._remote.adapter.versioned else math.inf
+        return self._reader.inspect(paths, most, {}, serialized(tick))
+
+    def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
+        return self._reader.scan(prefix, skip)
+
+    def open(self, path: str) -> BinaryIO | Kind:
+        return self._reader.open(path)
+
+    def begin(self, id: str) -> Session:
+        state = self._state(id)
+        return RemoteSession(state, self._reader, Lease(state), adopted=False)
+
+    def claimants(self, *, besides: str | None = None) -> list[Claimant]:
+        return [sighting.claimant for sighting in self._watch.look(besides=besides)]
+
+    def adopt(self, id: str) -> Session | None:
+        last = next(iter(self._watch.look(only=id)), None)
+        if last is None or last.claimant.live:
+            return None
+        state, tenure = self._state(id), last.tenure
+        lease = Lease(state, haunted=tenure.haunted or not tenure.released)
+        if (others := lease.take(max(last.epoch, 0) + 1)) is None:
+            return None
+        session = RemoteSession(state, self._reader, lease, adopted=True)
+        if not tenure.quiet:
+            session.await_stragglers(last.lease)
+        # One that waits for a person is adopted by everyone who runs into it.
+        with contextlib.suppress(SagaError):
+            self._remote.discard([key for key in others if ".owner-" in key])
+        return session
+
+    def journal(self, id: str) -> Journal:
+        return self._state(id).journal()
+
+    def save_artifact(self, id: str, artifact: Callable[[str], bytes]) -> str:
+        state = self._state(id)
+        state.put(state.artifact, artifact(location := self._remote.url(state.artifact)))
+        return location
+
+    def load_artifact(self, id: str) -> tuple[str, bytes] | None:
+        state = self._state(id)
+        found = state.download(state.artifact)
+        return found and (self._remote.url(state.artifact), found[1])
+
+    def _state(self, id: str) -> State:
+        return State(self._remote, id, self._lease)
+
+    def _require_root(self) -> None:
+        adapter = self._remote.adapter
+        if adapter.directories:
+            stat = self._remote.head("")
+            exists = stat is not None and stat.kind is not Kind.FILE
+        else:
+            exists = bool(self._remote.some("", 1)[0]) or "/" not in adapter.root
+        if not exists:
+            raise NotFoundError(f"the store {self.location!r} does not exist; check the name")
+
+    def _learn(self, *, fresh: bool) -> None:
+        remote = self._remote
+        features = remote.features = _probe.features(remote, fresh=fresh)
+        self.capabilities = Capabilities(
+            atomic_write=features.atomic,
+            conditional_write=features.creates and features.swaps,
+            conditional_delete=features.deletes,
+            native_append=features.joins,
+            durable=remote.adapter.versioned,
+        )
+        if not self.capabilities.conditional_write and remote.adapter.server not in _warned:
+            _warned.add(remote.adapter.server)
+            logging.getLogger("saga_overlay").warning(
+                "%r has no conditional writes, so each file is checked just before it is written; "
+                "a change that someone else makes at that moment can be lost",
+                self.location,
+            )

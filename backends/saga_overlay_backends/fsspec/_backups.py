@@ -1,0 +1,112 @@
+"""Keeps what a transaction displaces: small files packed together, large ones as copies."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import tarfile
+import threading
+from typing import Final
+
+from saga_overlay.backend import StorageError, Tick
+from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes, Stat
+from saga_overlay_backends.fsspec._content import Content, Stored
+from saga_overlay_backends.fsspec._memo import Saved
+from saga_overlay_backends.fsspec._reads import Seen
+from saga_overlay_backends.fsspec._writer import Writer
+
+_PACK_BYTES: Final = 4 << 20
+
+
+class Backups:
+    """A pack is a plain tar file, so that a person can get at it without this library."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._state = writer.state
+        self._remote = writer.remote
+        #: Every key that it has written, or tried to.
+        self.keys: list[str] = []
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._name = ""
+        self._pack = bytearray()
+        self._stats: dict[str, Stat] = {}
+
+    def add(self, path: str, slot: int, seen: Seen, tick: Tick) -> Saved:
+        """A small file is safe only after :meth:`flush`."""
+        stat, data, offset, full = seen.stat, seen.data, None, None
+        attributes = stat.attributes or PLAIN
+        if data is None:
+            name = f"backup-{slot}"
+            self.keys.append(key := self._state.data(name))
+            self._writer.save(key, [Stored(self._remote, path, stat)], _private(attributes), tick)
+        else:
+            member = tarfile.TarInfo(path)
+            member.size, member.mode = len(data), attributes.mode or 0o644
+            with self._lock:
+                name = self._name = self._name or f"pack-{next(self._numbers)}.tar"
+                self._pack += member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+                offset = len(self._pack)
+                self._pack += data + bytes(-len(data) % tarfile.BLOCKSIZE)
+                full = self._take() if len(self._pack) >= _PACK_BYTES else None
+            self._write(full)
+        return Saved(
+            name=name,
+            offset=offset,
+            size=stat.size,
+            sha256=seen.sha256,
+            version=stat.version,
+            attributes=attributes,
+        )
+
+    def flush(self) -> None:
+        with self._lock:
+            rest = self._take() if self._name else None
+        self._write(rest)
+
+    def find(self, saved: Saved) -> Stat | None:
+        """The object that holds a backup, if it is there and is long enough."""
+        key = self._state.data(saved.name)
+        if (stat := self._stats.get(key) or self._remote.head(key)) is None:
+            return None
+        self._stats[key] = stat
+        whole = stat.size == saved.size
+        return stat if (whole if saved.offset is None else saved.offset < stat.size) else None
+
+    def content(self, saved: Saved) -> Content | None:
+        """``None`` if the backup is gone."""
+        key = self._state.data(saved.name)
+        if (stat := self.find(saved)) is None:
+            return None
+        if saved.offset is None:
+            return [Stored(self._remote, key, stat)]
+        found = self._remote.get(key, saved.offset, saved.offset + max(saved.size, 1))
+        data = found[1][: saved.size] if found else b""
+        if hashlib.sha256(data).hexdigest() != saved.sha256:
+            raise StorageError(
+                f"the backup in {self._remote.url(key)!r} is damaged; put an intact copy back, "
+                "or recover with keep-current"
+            )
+        return [data]
+
+    def sha256(self, saved: Saved) -> str | None:
+        if saved.sha256 is None and (stat := self.find(saved)) is not None:
+            return Stored(self._remote, self._state.data(saved.name), stat).sha256()
+        return saved.sha256
+
+    def _take(self) -> tuple[str, bytes]:
+        pack = self._state.data(self._name), bytes(self._pack) + bytes(2 * tarfile.BLOCKSIZE)
+        self._name, self._pack = "", bytearray()
+        self.keys.append(pack[0])
+        return pack
+
+    def _write(self, pack: tuple[str, bytes] | None) -> None:
+        if pack is not None:
+            self._writer.save(pack[0], [pack[1]], PLAIN)
+
+
+def _private(attributes: Attributes) -> Attributes:
+    """A backup is encrypted like its original, but short-lived, so not of its storage class."""
+    headers = {k: v for k, v in attributes.headers.items() if k.startswith("encryption")}
+    return Attributes(headers=headers)

@@ -1,0 +1,172 @@
+"""Looks at published operations, and undoes them."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+
+from saga_overlay.backend import (
+    MISSING,
+    Action,
+    ConflictError,
+    ConflictReason,
+    Entry,
+    Kept,
+    Kind,
+    Observation,
+    Operation,
+    SagaError,
+    StorageError,
+)
+from saga_overlay_backends.fsspec._adapters.base import ABSENT, PLAIN, Stat
+from saga_overlay_backends.fsspec._content import Stored
+from saga_overlay_backends.fsspec._judge import Judge
+from saga_overlay_backends.fsspec._memo import Memo, Saved
+from saga_overlay_backends.fsspec._reads import Seen, entry_of
+from saga_overlay_backends.fsspec._remote import Trail, UnmetError
+from saga_overlay_backends.fsspec._writer import Writer
+
+_DIRECTORY = Entry(kind=Kind.DIRECTORY)
+
+
+class Backward:
+    def __init__(self, writer: Writer, judge: Judge) -> None:
+        self._writer = writer
+        self._judge = judge
+        self._remote = writer.remote
+        self._state = writer.state
+        #: What each path held when its operation was seen to be ours.
+        self._ours: dict[int, Seen | None] = {}
+        #: The backups of operations that were seen not to be in effect.
+        self.unused: set[str] = set()
+        self._contested: set[int] = set()
+
+    def observe(self, operation: Operation) -> Observation:
+        if operation.action in (Action.MKDIR, Action.RMDIR):
+            return self._observe_directory(operation)
+        judge, base = self._judge, Memo.of(operation).base
+        seen = judge.look(operation.path)
+        if ours := judge.is_ours(operation, seen):
+            self._ours[operation.slot] = seen and Seen(seen.stat, seen.sha256)
+        landed = ours or not judge.is_before(operation, seen)
+        if base is not None and not landed:
+            self.unused.add(self._state.data(base.name))
+        if landed and not ours:
+            self._contested.add(operation.slot)
+        saved = base is not None and landed and judge.backups.find(base) is not None
+        return Observation(
+            landed=landed,
+            ours=ours,
+            current=entry_of(seen),
+            backup=_entry(base) if base is not None and saved else MISSING,
+        )
+
+    def revert(self, operation: Operation) -> None:
+        if operation.action in (Action.MKDIR, Action.RMDIR):
+            return self._revert_directory(operation)
+        if operation.slot not in self._ours and not self.observe(operation).ours:
+            raise ConflictError(ConflictReason.DRIFT, [operation.path])
+        return self._restore(operation, self._ours.pop(operation.slot))
+
+    def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
+        path, base = operation.path, Memo.of(operation).base
+        if operation.action in (Action.MKDIR, Action.RMDIR) and not restore:
+            return None
+        if not restore:
+            return self._keep_backup(operation, base, self._state.kept(str(operation.slot)))
+        seen, kept = self._judge.look(path), None
+        if seen is not None and seen.stat.kind is Kind.FILE:
+            # An earlier attempt may have kept another version of the same path.
+            key = self._state.kept(f"{operation.slot}-{secrets.token_hex(4)}")
+            content = Stored(self._remote, path, seen.stat) if seen.data is None else seen.data
+            self._writer.save(key, [content], seen.stat.attributes or PLAIN)
+            kept = Kept(path=path, location=self._remote.url(key))
+        self._restore(operation, seen)
+        if operation.action is Action.RMDIR:
+            self._revert_directory(operation)
+        return kept
+
+    def locate(self, operation: Operation) -> str | None:
+        """Where the backup is. That of a contested file is taken out of its pack."""
+        with contextlib.suppress(SagaError):
+            if (base := Memo.of(operation).base) is None:
+                return None
+            with contextlib.suppress(SagaError):
+                if base.offset is not None and operation.slot in self._contested:
+                    key = self._state.data(f"backup-{operation.slot}")
+                    if kept := self._keep_backup(operation, base, key):
+                        return kept.location
+            return self._remote.url(self._state.data(base.name))
+        return None
+
+    def _keep_backup(self, operation: Operation, base: Saved | None, key: str) -> Kept | None:
+        if base is None or (content := self._judge.backups.content(base)) is None:
+            return None
+        self._writer.untidy = True
+        self._writer.save(key, content, base.attributes)
+        return Kept(path=operation.path, location=self._remote.url(key))
+
+    def _restore(self, operation: Operation, current: Seen | None) -> None:
+        """Put the base back exactly, metadata and all, in place of what was just seen."""
+        judge, path, base = self._judge, operation.path, Memo.of(operation).base
+        if current is not None and current.stat.kind is not Kind.FILE:
+            if base is None:
+                return
+            raise StorageError(f"{path!r} is not a file now; remove it, and recover again")
+        send = None
+        if base is not None:
+            if (content := judge.backups.content(base)) is None:
+                raise StorageError(f"the backup of {path!r} is gone; recover with keep-current")
+            send = self._writer.stage(path, content, base.attributes)
+        elif current is None:
+            return
+
+        def unchanged() -> bool:
+            seen = judge.look(path)
+            return _identity(seen) == _identity(current)
+
+        def landed() -> Stat | None:
+            seen = judge.look(path)
+            return (seen.stat if seen else Stat()) if judge.is_saved(path, base, seen) else None
+
+        expect = current.stat.version if current else ABSENT
+        self._writer.swap(path, send, expect, unchanged=unchanged, landed=landed, trail=Trail())
+
+    def _observe_directory(self, operation: Operation) -> Observation:
+        if not self._remote.adapter.directories:
+            # Only a marker is ever removed, and putting it back twice does no harm.
+            removed = operation.action is Action.RMDIR and bool(operation.before.version)
+            seen = self._judge.look(operation.path) if removed else None
+            if seen is not None and seen.stat.kind is Kind.FILE:
+                removed = False
+            return Observation(landed=removed and seen is None, ours=True, backup=_DIRECTORY)
+        stat = self._remote.head(operation.path)
+        current = entry_of(stat and Seen(stat))
+        if operation.action is Action.MKDIR:
+            return Observation(landed=current.kind is Kind.DIRECTORY, ours=True, current=current)
+        # One that the transaction made comes back with the files in it, if they do.
+        landed = current.kind is not Kind.DIRECTORY and not Memo.of(operation).made
+        if landed and current.kind is Kind.FILE:
+            current = entry_of(self._judge.reader.fetch(operation.path))
+        return Observation(landed=landed, ours=stat is None, current=current, backup=_DIRECTORY)
+
+    def _revert_directory(self, operation: Operation) -> None:
+        adapter, path = self._remote.adapter, operation.path
+
+        def request() -> str:
+            if operation.action is Action.MKDIR:
+                adapter.remove_directory(path)
+            else:
+                adapter.make_directory(path, operation.before.mode)
+            return ""
+
+        with contextlib.suppress(UnmetError):  # Someone else has a use for it.
+            self._remote.write(path, request, lambda: None, fence=self._writer.fence)
+
+
+def _entry(saved: Saved) -> Entry:
+    return Entry(kind=Kind.FILE, size=saved.size, sha256=saved.sha256)
+
+
+def _identity(seen: Seen | None) -> tuple[str, str | None] | None:
+    return seen and (seen.stat.version, seen.sha256)

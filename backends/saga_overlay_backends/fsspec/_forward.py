@@ -1,0 +1,215 @@
+"""Prepares, publishes and verifies a batch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import mimetypes
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from saga_overlay.backend import (
+    Action,
+    ConflictError,
+    ConflictReason,
+    Kind,
+    Operation,
+    Staging,
+    Tick,
+    waves,
+)
+from saga_overlay_backends.fsspec._adapters.base import ABSENT, PLAIN, Attributes, Stat
+from saga_overlay_backends.fsspec._content import Content, Spool, Stored, cut
+from saga_overlay_backends.fsspec._judge import Judge
+from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved, nonce
+from saga_overlay_backends.fsspec._reads import Seen, serialized
+from saga_overlay_backends.fsspec._remote import Trail, UnmetError, now
+from saga_overlay_backends.fsspec._writer import Send, Writer
+
+
+class Forward:
+    def __init__(self, writer: Writer, judge: Judge, spool: Spool) -> None:
+        self._writer = writer
+        self._judge = judge
+        self._spool = spool
+        self._remote = writer.remote
+        #: What was read before this may have had its metadata changed by a rival.
+        self.claimed_at = now()
+        self._batches = itertools.count()
+        self._sends: dict[int, Send] = {}
+        self._origins: dict[str, Saved | None] = {}
+        self._made: set[str] = set()
+        #: The operation that the latest request published, if it was alone.
+        self._fresh: Operation | None = None
+
+    def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
+        number, tick = next(self._batches), serialized(tick)
+        # An earlier batch's write that arrived now could find its condition met once more.
+        self._writer.wait_for_quiet()
+        prepared = self._remote.each(lambda item: self._prepare(item, number, tick), batch)
+        for operation in prepared:
+            if operation.action is Action.MKDIR:
+                self._made.add(operation.path)
+            elif operation.action is not Action.RMDIR:
+                self._origins.setdefault(operation.path, Memo.of(operation).base)
+        return prepared
+
+    def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
+        tick, self._fresh = serialized(tick), None
+
+        def publish(operation: Operation) -> None:
+            tick(0)
+            try:
+                if operation.action in (Action.MKDIR, Action.RMDIR):
+                    self._change_directory(operation)
+                else:
+                    self._change_file(operation)
+            finally:
+                self._judge.reader.forget(operation.path)
+            tick()
+
+        for wave in waves(batch):
+            self._remote.each(publish, wave)
+        files = [op for op in batch if op.action not in (Action.MKDIR, Action.RMDIR)]
+        self._fresh = files[0] if len(files) == 1 else None
+
+    def verify(self, operations: Sequence[Operation]) -> None:
+        # The reply to a lone write has only just said what a check would.
+        fresh, self._fresh = self._fresh, None
+        files = [
+            operation
+            for operation in operations
+            if operation.action not in (Action.MKDIR, Action.RMDIR) and operation is not fresh
+        ]
+        listed = self._judge.reader.survey([operation.path for operation in files])
+
+        def holds(operation: Operation) -> bool:
+            path, judge = operation.path, self._judge
+            if self._remote.adapter.versioned:
+                stat = listed[path] if path in listed else self._remote.head(path)
+                if stat is None or stat.kind is not Kind.FILE:
+                    return operation.action is Action.DELETE
+                if stat.version == judge.versions.get(operation.slot):
+                    return True
+            return judge.is_ours(operation, judge.look(path))
+
+        results = self._remote.each(holds, files)
+        if changed := [op.path for op, ours in zip(files, results, strict=True) if not ours]:
+            raise ConflictError(ConflictReason.PARITY, changed)
+
+    def _prepare(self, item: Staging, batch: int, tick: Tick) -> Operation:
+        operation, path = item.operation, item.operation.path
+        memo, base = Memo(batch=batch), None
+        if operation.action is Action.RMDIR:
+            memo = Memo(batch=batch, made=path in self._made)
+        elif operation.action is Action.MKDIR:
+            if self._remote.adapter.directories and item.like is not None:
+                mode = self._attributes_of(item.like).mode
+                operation = replace(operation, after=replace(operation.after, mode=mode))
+        else:
+            if operation.before.kind is Kind.FILE:
+                base = self._base(operation)
+                saved = self._judge.backups.add(path, operation.slot, base, tick)
+                memo = Memo(batch=batch, base=saved)
+            memo = replace(memo, origin=self._origins.get(path))
+        if operation.after.kind is Kind.FILE:
+            content: Content = (
+                self._spool.slots[operation.slot] if item.data is None else [item.data]
+            )
+            attributes = self._attributes(item, base, content, batch)
+            if operation.action is Action.APPEND and base is not None:
+                start = Stored(self._remote, path, base.stat)
+                content = [start if base.data is None else self._spool.add(base.data), *content]
+            self._sends[operation.slot] = self._writer.stage(path, content, attributes, tick)
+            operation = replace(operation, after=replace(operation.after, mode=attributes.mode))
+        tick()
+        return replace(operation, memo=memo.encode())
+
+    def _base(self, operation: Operation) -> Seen:
+        before = operation.before
+        seen = self._judge.reader.base(operation.path, self.claimed_at)
+        if seen is None or seen.stat.kind is not Kind.FILE:
+            same = False
+        elif seen.sha256 is not None and before.sha256 is not None:
+            same = seen.sha256 == before.sha256
+        else:
+            same = seen.stat.version == before.version
+        if seen is None or not same:
+            raise ConflictError(ConflictReason.DRIFT, [operation.path])
+        return Seen(seen.stat, seen.sha256 or before.sha256, seen.data)
+
+    def _attributes(
+        self, item: Staging, base: Seen | None, content: Content, batch: int
+    ) -> Attributes:
+        operation = item.operation
+        if item.like not in (None, operation.path):
+            old = self._attributes_of(item.like or "")
+        elif base is not None:
+            old = base.stat.attributes or PLAIN
+        else:
+            kind, encoding = mimetypes.guess_type("file" + _suffixes(operation.path))
+            old = Attributes(headers={"content-type": kind} if kind and not encoding else {})
+        headers = dict(old.headers)
+        packed = headers.get("content-encoding") == "gzip" and operation.action is not Action.APPEND
+        # Over plain content it would make the file unreadable to every HTTP client.
+        if packed and cut(content, 0, 2) != b"\x1f\x8b":
+            del headers["content-encoding"]
+        mode = item.mode or old.mode
+        if item.executable is not None and (mode is not None or item.executable):
+            mode = mode or 0o644
+            mode = mode | (mode & 0o444) >> 2 if item.executable else mode & ~0o111
+        metadata = {name: text for name, text in old.metadata.items() if name.lower() != NONCE}
+        return Attributes(
+            headers=headers,
+            metadata=metadata | {NONCE: nonce(self._writer.state.id, batch)},
+            mode=mode if self._remote.adapter.directories else None,
+        )
+
+    def _attributes_of(self, path: str) -> Attributes:
+        stat = self._remote.head(path)
+        return (stat and stat.attributes) or PLAIN
+
+    def _change_file(self, operation: Operation) -> None:
+        judge, path, base = self._judge, operation.path, Memo.of(operation).base
+        trail = judge.trails[operation.slot] = Trail()
+
+        def unchanged() -> bool:
+            if not self._remote.adapter.versioned:
+                seen = judge.look(path)
+                return judge.is_saved(path, base, seen) and (base is not None or seen is None)
+            stat = self._remote.head(path)
+            return (stat and stat.version) == (base and base.version)
+
+        def landed() -> Stat | None:
+            seen = judge.look(path)
+            return (seen.stat if seen else Stat()) if judge.is_ours(operation, seen) else None
+
+        judge.versions[operation.slot] = self._writer.swap(
+            path,
+            self._sends.pop(operation.slot, None),
+            base.version if base else ABSENT,
+            unchanged=unchanged,
+            landed=landed,
+            trail=trail,
+        )
+
+    def _change_directory(self, operation: Operation) -> None:
+        remote, path = self._remote, operation.path
+        if operation.action is Action.MKDIR and remote.adapter.directories:
+            request = functools.partial(remote.adapter.make_directory, path, operation.after.mode)
+        elif operation.action is Action.RMDIR and operation.before.version:
+            request = functools.partial(remote.adapter.remove_directory, path)
+        else:
+            return
+        self._judge.trails[operation.slot] = Trail(effect=True)
+        try:
+            remote.write(path, lambda: request() or "", lambda: None, fence=self._writer.fence)
+        except UnmetError:
+            raise ConflictError(ConflictReason.DRIFT, [path]) from None
+
+
+def _suffixes(path: str) -> str:
+    """``guess_type`` takes a URL, in which a name's other characters would mean something."""
+    name = path.rpartition("/")[2]
+    return "".join(f".{part}" for part in name.split(".")[1:][-2:] if part.isalnum())

@@ -1,0 +1,170 @@
+"""The right to write for a transaction. It runs out unless a thread keeps renewing it.
+
+The holder counts from before it sent a renewal, and a rival from after it saw one. So the holder
+has stopped by the time that the rival takes over, and neither reads the other's clock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from saga_overlay.backend import SagaError, StorageError
+from saga_overlay_backends.fsspec._adapters import wire
+from saga_overlay_backends.fsspec._adapters.base import PLAIN, RequestError
+from saga_overlay_backends.fsspec._remote import UnmetError, now
+from saga_overlay_backends.fsspec._state import OPEN, State, parse_name
+
+_RENEWALS_PER_LEASE: Final = 5
+
+#: The leases of this process, by root and transaction. They are known to be live without a wait.
+held: dict[tuple[str, str], Lease] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=held.clear)
+
+
+class Tenure(Struct, frozen=True, kw_only=True):
+    """The payload of an owner record."""
+
+    released: bool = False
+    #: With ``released``: none of the writes that were sent for the transaction can still arrive.
+    quiet: bool = False
+    #: An earlier holder never let go, so it may only be paused.
+    haunted: bool = False
+
+
+class TakenOverError(StorageError):
+    """The lease ran out, and someone else has it."""
+
+
+class Lease:
+    """Each holder has a number, its epoch, which it wins by creating the record of that name."""
+
+    def __init__(self, state: State, *, haunted: bool = False) -> None:
+        self._state = state
+        self.haunted = haunted
+        self.lost = False
+        #: The records that this holder made, or may have made, oldest first.
+        self.keys: list[str] = []
+        #: Says whether the store shows any other sign of a takeover.
+        self.usurped: Callable[[], bool] = lambda: False
+        self._epoch: int | None = None
+        self._until = 0.0
+        self._lock = threading.RLock()
+        self._stopped = threading.Event()
+        self._bid: tuple[str, bytes, float] | None = None
+
+    def holds(self) -> bool:
+        return now() < self._until
+
+    def begin(self, alongside: Callable[[], None]) -> None:
+        """Take the first epoch. Nobody else knows the id yet, so there is no race to lose."""
+        sent, key = now(), self._state.owner(0)
+        self.keys.append(key)
+        self._state.remote.together(lambda: self._state.put(key, self._seal(key)), alongside)
+        self._start(0, sent)
+
+    def take(self, epoch: int, *, after: str | None = None) -> list[str] | None:
+        """Race for an epoch. The winner gets the transaction's other leases and its claims."""
+        state, key = self._state, self._state.owner(epoch)
+        # After a failure the same bytes are sent again, in case the first copy landed.
+        if self._bid is None or self._bid[0] != key:
+            self._bid = key, self._seal(key), now()
+            self.keys.append(key)
+        _, data, sent = self._bid
+        try:
+            state.put(key, data, exclusive=True)
+        except UnmetError:
+            if (found := state.download(key)) is None or found[1] != data:
+                self.keys.remove(key)
+                return None
+        others = [other for other in state.keys(OPEN) if other != key]
+        # The name may have been free only because its holder has been and gone.
+        intact = after in others if after else bool(others)
+        if not intact or any(_epoch(other) > epoch for other in others):
+            state.remote.discard([key])
+            return None
+        self._start(epoch, sent)
+        return others
+
+    def ensure(self) -> None:
+        """Return with the lease in hand. One that ran out is won back, if nobody took it."""
+        if self.holds():
+            return
+        with self._lock:
+            for _ in range(3):
+                if self.holds():
+                    return
+                if self.lost or self._epoch is None or not self._win_back(self._epoch):
+                    self.lost = True
+                    self.stop()
+                    raise TakenOverError(
+                        f"transaction {self._state.id} lost its lease and was taken over; "
+                        "run it again, with a longer lease= if it is slow"
+                    )
+        raise StorageError(
+            f"a request outlasts the lease of {self._state.lease:g} s; pass a longer lease="
+        )
+
+    def stop(self) -> None:
+        """Renew no more. Returns once no renewal is under way."""
+        self._stopped.set()
+        with self._lock:
+            if held.get(name := self._name()) is self:
+                del held[name]
+
+    def release(self, *, quiet: bool) -> None:
+        """Spare the next holder the wait. If the store cannot be told, the lease runs out."""
+        self.stop()
+        self._until = 0.0
+        if self._epoch is not None and not self.lost:
+            self._rewrite(Tenure(released=True, quiet=quiet, haunted=self.haunted), lambda: True)
+
+    def _win_back(self, epoch: int) -> bool:
+        before = self._state.owner(epoch)
+        return not self.usurped() and self.take(epoch + 1, after=before) is not None
+
+    def _start(self, epoch: int, sent: float) -> None:
+        first, self._epoch, self._until = self._epoch is None, epoch, sent + self._state.lease
+        if first:
+            held[self._name()] = self
+            with contextlib.suppress(RuntimeError):  # Then it is won back as it is needed.
+                threading.Thread(target=self._renew, name="saga-overlay-lease", daemon=True).start()
+
+    def _renew(self) -> None:
+        while not self._stopped.wait(self._state.lease / _RENEWALS_PER_LEASE):
+            with self._lock, contextlib.suppress(SagaError):
+                if self._stopped.is_set():
+                    return
+                self.ensure()
+                sent = now()
+                # A reply that comes too late may be to a renewal that landed too late.
+                if self._rewrite(Tenure(haunted=self.haunted), self.holds) and self.holds():
+                    self._until = sent + self._state.lease
+
+    def _rewrite(self, tenure: Tenure, allowed: Callable[[], bool]) -> bool:
+        assert self._epoch is not None
+        state, key = self._state, self._state.owner(self._epoch)
+        try:
+            with wire.attempt(allowed):
+                state.remote.adapter.put(key, self._seal(key, tenure), PLAIN, None, state.scratch)
+        except RequestError:
+            return False
+        return True
+
+    def _seal(self, key: str, tenure: Tenure | None = None) -> bytes:
+        return self._state.seal(key, msgspec.json.encode(tenure or Tenure(haunted=self.haunted)))
+
+    def _name(self) -> tuple[str, str]:
+        return self._state.remote.adapter.root, self._state.id
+
+
+def _epoch(key: str) -> int:
+    name = parse_name(key)
+    return name[2] if name and name[1] == "owner" else -1

@@ -1,0 +1,60 @@
+"""What the journal keeps of each operation, so that another process can undo it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Final
+
+import msgspec
+from msgspec import Meta, Struct
+
+from saga_overlay.backend import JournalError, Operation
+from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes, Stat
+
+#: The key of user metadata that says which operation wrote an object.
+NONCE: Final = "saganonce"
+
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A version that was displaced, and where its backup is."""
+
+    name: Annotated[str, Meta(pattern=r"\A(pack-[0-9]+\.tar|backup-[0-9]+)\Z")]
+    #: Where it starts, if it is in a pack.
+    offset: _Count | None = None
+    size: _Count
+    #: A large file is not fetched just for this.
+    sha256: str | None = None
+    version: str
+    attributes: Attributes = PLAIN
+
+
+class Memo(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    batch: _Count
+    base: Saved | None = None
+    #: The base of the path's first operation, if this is a later one.
+    origin: Saved | None = None
+    #: It removes a directory that the transaction itself made.
+    made: bool = False
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def of(cls, operation: Operation) -> Memo:
+        try:
+            return msgspec.json.decode(operation.memo, type=cls)
+        except (msgspec.DecodeError, RecursionError):
+            raise JournalError(f"its entry for {operation.path!r} makes no sense") from None
+
+
+def nonce(id: str, batch: int) -> str:
+    """A batch writes each key once, so this tells that write from every other."""
+    return f"{id}-{batch}"
+
+
+def batch_of(id: str, stat: Stat) -> int | None:
+    """Which batch of a transaction wrote an object, if any did."""
+    text = stat.attributes.metadata.get(NONCE, "") if stat.attributes else ""
+    writer, _, batch = text.partition("-")
+    return int(batch) if writer == id and batch.isdecimal() else None

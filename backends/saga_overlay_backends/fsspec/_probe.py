@@ -1,0 +1,196 @@
+"""Learns what a server does, by sending it conditions that must fail."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import secrets
+import time
+from collections.abc import Callable
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from saga_overlay.backend import STATE_DIRECTORY, SagaError
+from saga_overlay_backends.fsspec._adapters.base import ABSENT, Attributes, Stat, Upload
+from saga_overlay_backends.fsspec._memo import NONCE
+from saga_overlay_backends.fsspec._remote import Features, RejectedError, Remote, UnmetError
+
+_FORMAT: Final = 1
+#: Seconds for which a result is believed. Servers get upgraded, and replaced.
+_GOOD_FOR: Final = 86_400
+_FOLDER: Final = f"{STATE_DIRECTORY}/probes/"
+_UNSUPPORTED: Final = (400, 405, 501)
+
+
+class _Result(Struct, frozen=True, kw_only=True):
+    format: int = _FORMAT
+    time: float
+    features: Features
+
+    @property
+    def usable(self) -> bool:
+        return self.format == _FORMAT and abs(time.time() - self.time) < _GOOD_FOR
+
+
+def features(remote: Remote, *, fresh: bool = False) -> Features:
+    """From this process's memory, or else from the store, or else from a probe."""
+    adapter = remote.adapter
+    server = remote.repeat("open", "", lambda: adapter.server)
+    key = f"{_FOLDER}{hashlib.sha256(server.encode()).hexdigest()[:16]}.json"
+    result: _Result | None = None if fresh else adapter.memory.get(key)
+    if not (fresh or (result and result.usable)) and (found := remote.get(key)):
+        with contextlib.suppress(msgspec.DecodeError):
+            result = msgspec.json.decode(found[1], type=_Result)
+    if not (result and result.usable):
+        probe = _Probe(remote)
+        result = _Result(time=time.time(), features=probe.run())
+        adapter.atomic = result.features.atomic
+        probe.put(key, None, msgspec.json.encode(result))
+    adapter.memory[key], adapter.atomic = result, result.features.atomic
+    return result.features
+
+
+class _Probe:
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._adapter = remote.adapter
+        self._stem = f"{_FOLDER}{secrets.token_hex(8)}."
+        self._found: dict[str, bool] = {}
+        self._notes: list[str] = []
+
+    def run(self) -> Features:
+        try:
+            if self._adapter.versioned:
+                self._remote.together(self._try_writes, self._try_deletes, self._try_uploads)
+            else:
+                self._try_renames()
+        finally:
+            with contextlib.suppress(SagaError):
+                self._remote.discard(list(self._remote.list(self._stem)))
+        found = self._found.get
+        return Features(
+            creates=all([found("create"), found("create in parts")]),
+            swaps=all([found("swap"), found("swap in parts")]),
+            deletes=found("delete", False),
+            metadata=found("metadata", False),
+            joins=found("join", False),
+            atomic=found("rename", self._adapter.versioned),
+            notes=tuple(sorted(self._notes)),
+        )
+
+    def put(self, key: str, expect: str | None, data: bytes | None = None) -> str:
+        data = data or secrets.token_hex(8).encode()
+        attributes, scratch = Attributes(metadata={NONCE: "probe"}), self._stem
+        return self._write(
+            key, data, lambda: self._adapter.put(key, data, attributes, expect, scratch)
+        )
+
+    def _try_writes(self) -> None:
+        key = self._stem + "write"
+        first = self.put(key, None)
+        stat = self._remote.head(key)
+        kept = bool(stat and stat.attributes and NONCE in stat.attributes.metadata)
+        self._record("metadata", kept, "It drops user metadata, so writes are known by content.")
+        self._refuses("create", "a write only if the key is absent", lambda: self.put(key, ABSENT))
+        latest = self.put(key, None)
+        self._refuses("swap", "a write only if the key is unchanged", lambda: self.put(key, first))
+        if self._found["swap"]:
+            self._allows("swap", lambda: self.put(key, latest))
+        if self._found["create"]:
+            self._allows("create", lambda: self.put(self._stem + "new", ABSENT))
+        with contextlib.suppress(UnmetError, RejectedError):
+            if self._found["swap"]:
+                self.put(self._stem + "gone", latest)
+                self._notes.append(
+                    "It lets a conditional write through if the key is gone, so a file that "
+                    "someone else deletes at that moment comes back."
+                )
+
+    def _try_deletes(self) -> None:
+        key = self._stem + "delete"
+        first, latest = self.put(key, None), self.put(key, None)
+
+        def delete(expect: str) -> None:
+            self._remote.write(key, lambda: self._adapter.delete(key, expect) or "", lambda: None)
+
+        self._refuses("delete", "a delete only if the key is unchanged", lambda: delete(first))
+        if self._found["delete"]:
+            self._allows("delete", lambda: delete(latest))
+
+    def _try_uploads(self) -> None:
+        key, data = self._stem + "parts", secrets.token_hex(8).encode()
+        stale, _ = self.put(key, None), self.put(key, None)
+
+        def upload(expect: str | None, fill: Callable[[Upload], object] | None = None) -> str:
+            remote = self._remote
+            started = remote.repeat(
+                "write", key, lambda: self._adapter.start(key, Attributes(), self._stem)
+            )
+            try:
+                remote.repeat("write", key, lambda: fill(started) if fill else started.add(0, data))
+                return self._write(key, data, lambda: started.complete(expect))
+            finally:
+                if (token := started.token) is not None:
+                    with contextlib.suppress(SagaError):
+                        remote.repeat("clean up", key, lambda: self._adapter.abandon(key, token))
+
+        for name, expect in [("create in parts", ABSENT), ("swap in parts", stale)]:
+            self._refuses(name, "a condition on a large upload", lambda: upload(expect))  # noqa: B023
+            data = secrets.token_hex(8).encode()
+
+        def borrow(started: Upload) -> None:
+            if (requests := started.borrow(key, stat)) is None:
+                raise UnmetError(key)
+            for request in requests:
+                request()
+
+        joined = False
+        with contextlib.suppress(UnmetError, RejectedError):
+            stat = Stat(size=len(data), version=upload(None))
+            upload(None, borrow)
+            joined = (self._remote.get(key) or [None, None])[1] == data
+        self._record("join", joined, "It cannot make a stored object a part of a new one.")
+
+    def _try_renames(self) -> None:
+        key, renames = self._stem + "write", self._adapter.atomic
+        try:
+            self.put(key, None)
+            self.put(key, None)
+        except SagaError:
+            if not renames:
+                raise
+            self._adapter.atomic = renames = False
+            self.put(key, None)
+        self._record("rename", renames, "It cannot rename one file over another.")
+        self._notes.append("fsspec has no conditional calls for this kind of storage.")
+
+    def _write(self, key: str, data: bytes, request: Callable[[], str]) -> str:
+        def landed() -> Stat | None:
+            found = self._remote.get(key)
+            return found[0] if found and found[1] == data else None
+
+        return self._remote.write(key, request, landed)
+
+    def _refuses(self, name: str, what: str, request: Callable[[], object]) -> None:
+        try:
+            request()
+            self._record(name, False, f"Sent {what}, it ignored the condition.")
+        except UnmetError:
+            self._found[name] = True
+        except RejectedError as error:
+            if error.status not in _UNSUPPORTED:
+                raise
+            self._record(name, False, f"Sent {what}, it answered {error.status}.")
+
+    def _allows(self, name: str, request: Callable[[], object]) -> None:
+        try:
+            request()
+        except UnmetError:
+            self._record(name, False, "It refused a request whose condition held.")
+
+    def _record(self, name: str, found: bool, otherwise: str) -> None:
+        self._found[name] = found
+        if not found and otherwise not in self._notes:
+            self._notes.append(otherwise)

@@ -1,0 +1,257 @@
+"""A root in a remote storage: its requests, retried, and with their outcome settled."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Final, Protocol, TypeVar
+
+from msgspec import Struct
+
+from saga_overlay.backend import NotFoundError, RefusedError, StorageError
+from saga_overlay_backends.fsspec._adapters import wire
+from saga_overlay_backends.fsspec._adapters.base import (
+    NO_BUCKET,
+    UNMET,
+    Adapter,
+    RequestError,
+    Skip,
+    Stat,
+)
+from saga_overlay_backends.fsspec._pool import fan_out
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+#: An object up to this size is handled in memory.
+SMALL: Final = 1 << 20
+
+#: Attempts while the server answers, and while nobody does. Neither goes on past the seconds.
+_ATTEMPTS: Final = 9
+_ATTEMPTS_UNANSWERED: Final = 6
+_SECONDS: Final = 10.0
+_FIRST_PAUSE: Final = 0.04
+
+_ADVICE: Final = {
+    None: "check the endpoint, the credentials and the network",
+    401: "check the credentials",
+    403: "check the credentials and their permissions",
+}
+
+
+def now() -> float:
+    """A steady clock. Where possible it runs on while the machine sleeps, as a rival's does."""
+    clock = getattr(time, "CLOCK_BOOTTIME", None)
+    return time.monotonic() if clock is None else time.clock_gettime(clock)
+
+
+class Features(Struct, frozen=True, kw_only=True):
+    """What the probe saw the server do."""
+
+    creates: bool = False
+    swaps: bool = False
+    deletes: bool = False
+    metadata: bool = False
+    joins: bool = False
+    atomic: bool = False
+    notes: tuple[str, ...] = ()
+
+
+class Fence(Protocol):
+    """A lease, as a write sees it."""
+
+    def holds(self) -> bool: ...
+    def ensure(self) -> None: ...
+
+
+class UnmetError(Exception):
+    """The key is not as the write expected, and does not hold what the write sent."""
+
+
+class RejectedError(RefusedError):
+    """The server turned a request down for good."""
+
+    status: int | None = None
+
+
+@dataclass
+class Trail:
+    """What became of one write, as far as its sender can know."""
+
+    #: It did take effect, or it may have.
+    effect: bool = False
+    #: Copies of it that were never answered, and may yet arrive.
+    flying: int = 0
+    #: The lease ran out while it was under way.
+    late: bool = False
+
+
+class Remote:
+    def __init__(self, adapter: Adapter, location: str, scrub: Callable[[str], str]) -> None:
+        self.adapter = adapter
+        self.location = location
+        self.features = Features()
+        self._scrub = scrub
+        self._buffers = threading.BoundedSemaphore(4)
+        #: After a timeout, requests fail at once for as long as it took.
+        self._outage: tuple[float, RequestError] | None = None
+
+    def url(self, key: str) -> str:
+        return f"{self.location.removesuffix('/')}/{key}"
+
+    def each(self, work: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        return fan_out(work, items, self.adapter.width)
+
+    def together(self, *calls: Callable[[], object]) -> None:
+        self.each(lambda call: call(), calls)
+
+    def buffer(self, size: int) -> contextlib.AbstractContextManager[object]:
+        """Hold it around a request with a large body. That is what bounds the memory."""
+        return self._buffers if size > SMALL else contextlib.nullcontext()
+
+    def head(self, key: str) -> Stat | None:
+        return self.repeat("read", key, lambda: self.adapter.head(key))
+
+    def get(self, key: str, start: int = 0, end: int = SMALL) -> tuple[Stat, bytes] | None:
+        return self.repeat("read", key, lambda: self.adapter.get(key, start, end))
+
+    def list(self, prefix: str, skip: Skip | None = None) -> dict[str, Stat]:
+        return self.some(prefix, None, skip)[0]
+
+    def some(
+        self, prefix: str, most: int | None, skip: Skip | None = None
+    ) -> tuple[dict[str, Stat], bool]:
+        """At least ``most`` keys, if there are so many, and whether those are all."""
+        found: dict[str, Stat] = {}
+        token: str | None = None
+
+        def page() -> tuple[dict[str, Stat], str | None]:
+            return self.adapter.page(prefix, min(1000, most or 1000), token, skip)
+
+        while True:
+            keys, token = self.repeat("list", prefix, page)
+            for key, stat in keys.items():
+                found.setdefault(key, stat)
+            if token is None or (most is not None and len(found) >= most):
+                return found, token is None
+
+    def discard(self, keys: Sequence[str]) -> None:
+        """Delete private objects, in any order."""
+        size = self.adapter.deletable
+        self.each(
+            lambda some: self.repeat("delete", some[0], lambda: self.adapter.delete_all(some)),
+            [keys[start : start + size] for start in range(0, len(keys), size)],
+        )
+
+    def repeat(self, verb: str, key: str, request: Callable[[], _T]) -> _T:
+        """For a request that does no harm if it takes effect twice, or late."""
+        failure = RequestError(None, "")
+        for again in self._attempts():
+            try:
+                return self._send(request)
+            except RequestError as error:
+                failure = error
+            if not again(failure):
+                break
+        raise self._explain(verb, key, failure, certain=not failure.transient)
+
+    def write(
+        self,
+        key: str,
+        request: Callable[[], str],
+        landed: Callable[[], Stat | None],
+        *,
+        fence: Fence | None = None,
+        trail: Trail | None = None,
+        verb: str = "write",
+    ) -> str:
+        """Make a request take effect once, and return the version that it made.
+
+        A retry fails against its own first copy, so after any doubt ``landed`` is asked whether
+        the key holds what was sent. Raises :class:`UnmetError` for a rival's write, and
+        :class:`RefusedError` only if nothing can have been written.
+        """
+        trail, failure = trail or Trail(), RequestError(None, "")
+        for again in self._attempts():
+            if fence is not None:
+                fence.ensure()
+            with wire.attempt(fence.holds if fence else lambda: True) as attempt:
+                try:
+                    version = self._send(request)
+                    trail.effect = True
+                    return version
+                except RequestError as error:
+                    failure = error
+                finally:
+                    trail.flying += max(attempt.sent - attempt.answered, 0)
+                    trail.late |= bool(attempt.sent and fence and not fence.holds())
+            if not attempt.watched and failure.status in (502, 504):
+                trail.flying += 1
+            answered_unclearly = (failure.status or 0) >= 500 or failure.status == 409
+            trail.effect |= bool(trail.flying) or answered_unclearly
+            if trail.effect or failure.status == UNMET:
+                if (stat := landed()) is not None and (trail.effect or attempt.sent):
+                    trail.effect = True
+                    trail.flying -= bool(trail.flying) and not answered_unclearly
+                    return stat.version
+                trail.effect = bool(trail.flying) or not self.adapter.atomic
+            if failure.status == UNMET:
+                raise UnmetError(key)
+            if not again(failure):
+                break
+        raise self._explain(verb, key, failure, certain=not trail.effect)
+
+    def _send(self, request: Callable[[], _T]) -> _T:
+        if (outage := self._outage) and now() < outage[0]:
+            raise RequestError(None, str(outage[1]), transient=False)
+        result = request()
+        self._outage = None
+        return result
+
+    def _attempts(self) -> Iterator[Callable[[RequestError], bool]]:
+        """Each is a function that pauses after a failure, and says whether to try again."""
+        began = last = now()
+        unanswered = 0
+
+        def again(failure: RequestError) -> bool:
+            nonlocal unanswered, last
+            if not failure.transient:
+                return False
+            unanswered = unanswered + 1 if failure.status is None else 0
+            # While the server is known to be away, one attempt tells whether it is back.
+            allowed = (
+                1
+                if self._outage and not isinstance(failure, wire.HeldBackError)
+                else _ATTEMPTS_UNANSWERED
+            )
+            if unanswered >= allowed or count >= _ATTEMPTS or (count > 1 and last > deadline):
+                if unanswered and not isinstance(failure, wire.HeldBackError):
+                    self._outage = now() + min(now() - last, _SECONDS), failure
+                return False
+            time.sleep(min(_FIRST_PAUSE * 2 ** (count - 1), 2.0) * random.uniform(0.5, 1))
+            last = now()
+            return True
+
+        deadline = began + _SECONDS / 2
+        for count in itertools.count(1):  # noqa: B007
+            yield again
+
+    def _explain(self, verb: str, key: str, failure: RequestError, *, certain: bool) -> Exception:
+        cause = self._scrub(str(failure))
+        if failure.status == NO_BUCKET:
+            return NotFoundError(
+                f"the bucket of {self.location!r} does not exist ({cause}); "
+                "check its name, or create it"
+            )
+        advice = _ADVICE.get(failure.status, "check the storage and try again")
+        message = f"cannot {verb} {self.url(key)!r}: {cause}; {advice}"
+        if not certain:
+            return StorageError(message)
+        rejection = RejectedError(message)
+        rejection.status = failure.status
+        return rejection

@@ -1,0 +1,294 @@
+"""One transaction in a remote storage, held by its owner or by a recoverer."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, Final
+
+from saga_overlay.backend import (
+    STATE_DIRECTORY,
+    Kept,
+    Observation,
+    Operation,
+    RefusedError,
+    SagaError,
+    Session,
+    Staging,
+    StorageError,
+    Tick,
+    Verdict,
+)
+from saga_overlay_backends.fsspec._adapters.base import PLAIN
+from saga_overlay_backends.fsspec._backups import Backups
+from saga_overlay_backends.fsspec._backward import Backward
+from saga_overlay_backends.fsspec._content import Spool, Stored
+from saga_overlay_backends.fsspec._forward import Forward
+from saga_overlay_backends.fsspec._judge import Judge
+from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
+from saga_overlay_backends.fsspec._reads import Reader
+from saga_overlay_backends.fsspec._remote import Trail, UnmetError, now
+from saga_overlay_backends.fsspec._state import DATA, OPEN, State, parse_name
+from saga_overlay_backends.fsspec._writer import Writer
+
+#: For how many leases an owner that was taken over waits for its successor to finish.
+_PATIENCE: Final = 4
+
+
+class RemoteSession(Session):
+    def __init__(self, state: State, reader: Reader, lease: Lease, *, adopted: bool) -> None:
+        self._state = state
+        self._remote = state.remote
+        self._lease = lease
+        self._adopted = adopted
+        self._spool = Spool()
+        self._writer = Writer(state, lease)
+        self._backups = Backups(self._writer)
+        self._judge = Judge(state, reader, self._backups)
+        self._forward = Forward(self._writer, self._judge, self._spool)
+        self._backward = Backward(self._writer, self._judge)
+        self._claim_numbers = itertools.count()
+        #: The keys that it has written, or tried to.
+        self._claims: list[str] = []
+        self._records: list[str] = []
+        self._next_record: int | None = None if adopted else 0
+        self._proposals: dict[int, tuple[Verdict, bytes, Trail]] = {}
+        self._verdicts: dict[int, Verdict] = {}
+        self._ended = False
+        self._succeeded: bool | None = None
+        self._succession = threading.Lock()
+        if not adopted:
+            lease.usurped = self._has_foreign_verdict
+
+    def await_stragglers(self, seconds: float) -> None:
+        self._writer.quiet_at = now() + seconds
+
+    def claim(self, record: bytes) -> None:
+        state = self._state
+        self._claims.append(key := state.claim(next(self._claim_numbers)))
+        if self._lease.keys:
+            state.put(key, state.seal(key, record), fence=self._lease)
+        else:
+            self._lease.begin(lambda: state.put(key, state.seal(key, record)))
+        if len(self._claims) == 1:
+            self._forward.claimed_at = now()
+
+    def withdraw(self) -> None:
+        self._remote.discard(self._claims)
+        self._claims = []
+
+    def create_slot(self, slot: int, path: str) -> BinaryIO:
+        return self._spool.writer(slot)
+
+    def open_slot(self, slot: int) -> BinaryIO:
+        return self._spool.reader(slot)
+
+    def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
+        self._ensure()
+        return self._forward.prepare(batch, tick)
+
+    def log(self, record: bytes) -> None:
+        self._ensure()
+        self._remote.together(self._backups.flush, lambda: self._append(record))
+
+    def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
+        self._forward.publish(batch, tick)
+
+    def verify(self, operations: Sequence[Operation]) -> None:
+        try:
+            self._forward.verify(operations)
+        finally:
+            # What was read under the claims counts only if they have held all along.
+            if self._lease.keys:
+                self._lease.ensure()
+
+    def decide(self, round: int, verdict: Verdict) -> Verdict:
+        if round in self._verdicts:
+            return self._verdicts[round]
+        earlier = self._proposals.get(round)
+        unsent = earlier is None or not earlier[2].effect
+        # Only the owner can commit, so its own rollback needs no write.
+        if verdict is Verdict.ABORT and round == 0 and unsent and not self._adopted:
+            return verdict
+        key = self._state.verdict(round)
+        if earlier is None or earlier[0] is not verdict:
+            self._proposals[round] = verdict, self._state.seal(key, verdict.encode()), Trail()
+        _, data, trail = self._proposals[round]
+        try:
+            self._write_verdict(round, data, trail)
+        except TakenOverError:
+            if self._adopted:
+                raise
+            verdict = self._concede(round, verdict)
+        except UnmetError:
+            verdict = self._standing(round)
+        except RefusedError as error:
+            raise StorageError(str(error)) if trail.effect else error from None
+        self._verdicts[round] = verdict
+        return verdict
+
+    def grace(self) -> float:
+        return 0.0 if self._lease.lost else max(self._writer.quiet_at - now(), 0.0)
+
+    def overlap(self, work: Callable[[Operation], None], operations: Sequence[Operation]) -> None:
+        self._remote.each(work, operations)
+
+    def observe(self, operation: Operation) -> Observation:
+        trail = self._judge.trails.get(operation.slot)
+        if not self._adopted and not (trail and trail.effect):
+            return Observation(landed=False)
+        if self._is_succeeded():
+            # The successor has undone all but what was on its way out when this process paused.
+            seen = self._backward.observe(operation) if trail and trail.late else None
+            return seen if seen and seen.ours else Observation(landed=False)
+        return self._backward.observe(operation)
+
+    def revert(self, operation: Operation) -> None:
+        self._backward.revert(operation)
+
+    def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
+        return self._backward.resolve(operation, restore=restore)
+
+    def flush(self) -> None:
+        """A write that was acknowledged is the storage's to keep."""
+
+    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
+        if not self._lease.keys:
+            return []
+        # Once the claims are gone, a key can come back to the version that a stray write expects.
+        if self._records or operations:
+            self._writer.wait_for_quiet()
+        if not committed:
+            if not self._records and self._lease.lost:
+                return []
+            if not self._is_succeeded() and (self._records or self._adopted):
+                # This ends the journal, so that no rollback is repeated on half of its backups.
+                self._remote.discard([self._state.record(0)])
+        self._sweep(listing=self._adopted or self._writer.untidy or not committed)
+        return []
+
+    def set_aside(self) -> Kept:
+        state = self._state
+        for key, stat in self._remote.list(state.data("")).items():
+            kept = state.kept(key.removeprefix(state.data("")))
+            self._writer.save(kept, [Stored(self._remote, key, stat)], PLAIN)
+        self.finish((), committed=False)
+        return Kept(path=STATE_DIRECTORY, location=self._remote.url(state.kept("")[:-1]))
+
+    def locate(self, operation: Operation) -> tuple[str, str | None, str | None]:
+        return self._remote.url(operation.path), None, self._backward.locate(operation)
+
+    def close(self) -> None:
+        with contextlib.closing(self._spool):
+            if not self._ended:
+                self._ended = True
+                self._lease.release(quiet=self._writer.quiet_at <= now())
+
+    def _ensure(self) -> None:
+        if not self._lease.keys:
+            self._lease.begin(lambda: None)
+        self._lease.ensure()
+
+    def _append(self, record: bytes) -> None:
+        state = self._state
+        if self._next_record is None:
+            names = [name for key in state.keys(DATA) if (name := parse_name(key))]
+            self._next_record = 1 + max((n for _, kind, n in names if kind == "record"), default=-1)
+        while True:
+            trail = Trail()
+            self._records.append(key := state.record(self._next_record))
+            try:
+                state.put(
+                    key, state.seal(key, record), exclusive=True, fence=self._lease, trail=trail
+                )
+                return
+            except UnmetError:
+                continue  # An earlier record, which seemed to fail, has that number.
+            except SagaError:
+                self._next_record -= 1
+                raise
+            finally:
+                self._next_record += 1
+                self._writer.account(trail)
+
+    def _write_verdict(self, round: int, data: bytes, trail: Trail) -> None:
+        state, key = self._state, self._state.verdict(round)
+        torn = not self._remote.adapter.atomic and state.read_verdict(round) is None
+        state.put(key, data, exclusive=not torn, fence=self._lease, trail=trail)
+
+    def _standing(self, round: int) -> Verdict:
+        if (verdict := self._state.read_verdict(round)) is None:
+            raise StorageError(f"the verdict of transaction {self._state.id} vanished; try again")
+        return verdict
+
+    def _concede(self, round: int, verdict: Verdict) -> Verdict:
+        """Without the lease it cannot commit. An abort settles whether an earlier try did.
+
+        The second round only records what a step did, and so needs no lease.
+        """
+        key, verdict = self._state.verdict(round), verdict if round else Verdict.ABORT
+        try:
+            self._state.put(key, self._state.seal(key, verdict.encode()), exclusive=True)
+        except UnmetError:
+            return self._standing(round)
+        except RefusedError as error:
+            raise StorageError(str(error)) from None
+        return verdict
+
+    def _has_foreign_verdict(self) -> bool:
+        found = self._state.read_verdict(0)
+        return found is Verdict.ABORT and self._proposals.get(0, [None])[0] is not found
+
+    def _is_succeeded(self) -> bool:
+        """False with the lease in hand, and true once a successor has ended the transaction."""
+        try:
+            self._lease.ensure()
+            return False
+        except TakenOverError:
+            if self._adopted:
+                raise
+        with self._succession:
+            deadline = now() + _PATIENCE * self._state.lease
+            while self._succeeded is None:
+                if not self._state.keys(OPEN) or self._remote.head(self._state.record(0)) is None:
+                    self._succeeded, self._writer.fence = True, None
+                    self._writer.wait_for_quiet()
+                elif now() < deadline:
+                    time.sleep(min(self._state.lease / 10, 0.5))
+                else:
+                    self._succeeded = False
+        if not self._succeeded:
+            raise StorageError(
+                f"transaction {self._state.id} lost its lease, and the process that took it over "
+                "has not finished rolling it back"
+            )
+        return True
+
+    def _sweep(self, *, listing: bool) -> None:
+        """The lease goes after what it guards, and the verdict last."""
+        state, remote, lease = self._state, self._remote, self._lease
+        keys = [*self._records, *self._backups.keys, *self._claims]
+        uploads = self._writer.started
+        if listing:
+            data, others = remote.each(state.keys, [DATA, OPEN])
+            uploads = [*{*uploads, *state.uploads(data)}]
+            # An owner that is only paused may need these to undo a write that it then sends.
+            spared = self._backward.unused if lease.haunted else ()
+            keys += [key for key in data if key not in spared] + others + [state.artifact]
+        remote.each(
+            lambda up: remote.repeat("clean up", up[0], lambda: remote.adapter.abandon(*up)),
+            uploads,
+        )
+        own = lease.keys[-1]
+        remote.discard(sorted({*keys, *lease.keys} - {own}))
+        lease.stop()
+        # A verdict must outlast any owner that may yet wake up and ask for it.
+        lasting = lease.haunted or (lease.lost and self._verdicts.get(0) is not Verdict.COMMIT)
+        rounds = () if lasting else (0, 1) if self._adopted else sorted(self._proposals)
+        last = [own, *map(state.verdict, rounds)]
+        for some in [last] if remote.adapter.deletable > 1 else [last[:1], last[1:]]:
+            remote.discard(some)
+            self._ended = True

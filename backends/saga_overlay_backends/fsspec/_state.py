@@ -1,0 +1,214 @@
+"""The objects in the state directory: their names, and the envelope around each record."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+import secrets
+import zlib
+from dataclasses import dataclass
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from saga_overlay.backend import (
+    JOURNAL_BYTES,
+    STATE_DIRECTORY,
+    Journal,
+    JournalError,
+    Kind,
+    Verdict,
+)
+from saga_overlay_backends.fsspec._adapters.base import ABSENT, PLAIN, Stat
+from saga_overlay_backends.fsspec._content import Stored
+from saga_overlay_backends.fsspec._remote import Fence, Remote, Trail, UnmetError
+
+FORMAT: Final = 1
+#: Leases and claims. Every transaction lists this, so nothing else goes here.
+OPEN: Final = f"{STATE_DIRECTORY}/open/"
+DATA: Final = f"{STATE_DIRECTORY}/data/"
+VERDICTS: Final = f"{STATE_DIRECTORY}/verdicts/"
+
+_NAME = re.compile(r"([0-9a-f]{24})\.([a-z]+)-([0-9]{1,18})")
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    #: Makes each write's bytes its own.
+    nonce: str = ""
+    #: A digest of the root that it was written under.
+    origin: str = ""
+    lease: float = 0.0
+    #: A CRC-32 of the record's name and payload.
+    checksum: int = 0
+
+
+class _Version(Struct):
+    format: int
+
+
+def parse_name(key: str) -> tuple[str, str, int] | None:
+    """The transaction, kind and number in a key such as ``<id>.claim-0``."""
+    found = _NAME.fullmatch(key.rpartition("/")[2])
+    return found and (found[1], found[2], int(found[3]))
+
+
+@dataclass(frozen=True)
+class State:
+    """The private objects of one transaction."""
+
+    remote: Remote
+    id: str
+    lease: float
+
+    @property
+    def scratch(self) -> str:
+        return f"{DATA}{self.id}.scratch-"
+
+    @property
+    def artifact(self) -> str:
+        return f"{STATE_DIRECTORY}/recovery/{self.id}.json"
+
+    def owner(self, epoch: int) -> str:
+        return f"{OPEN}{self.id}.owner-{epoch}"
+
+    def claim(self, number: int) -> str:
+        return f"{OPEN}{self.id}.claim-{number}"
+
+    def record(self, number: int) -> str:
+        return self.data(f"record-{number}")
+
+    def verdict(self, round: int) -> str:
+        return f"{VERDICTS}{self.id}.round-{round}"
+
+    def data(self, name: str) -> str:
+        return f"{DATA}{self.id}.{name}"
+
+    def kept(self, name: str) -> str:
+        return f"{STATE_DIRECTORY}/kept/{self.id}/{name}"
+
+    def keys(self, folder: str) -> list[str]:
+        listing = self.remote.list(f"{folder}{self.id}.")
+        return [key for key, stat in listing.items() if stat.kind is Kind.FILE]
+
+    def seal(self, key: str, payload: bytes) -> bytes:
+        header = Header(
+            nonce=secrets.token_hex(8),
+            origin=self._origin(),
+            lease=self.lease,
+            checksum=_checksum(key, payload),
+        )
+        return msgspec.json.encode(header) + b"\n" + payload
+
+    def read(self, key: str) -> tuple[Header, bytes] | None:
+        """A record's header and payload, or :class:`JournalError`."""
+        if (found := self.download(key)) is None:
+            return None
+        line, _, payload = found[1].partition(b"\n")
+        name = key.rpartition("/")[2]
+        try:
+            if (format := msgspec.json.decode(line, type=_Version).format) != FORMAT:
+                raise JournalError(
+                    f"{name} has format {format}, and this release reads format {FORMAT}",
+                    newer=format > FORMAT,
+                )
+            header = msgspec.json.decode(line, type=Header)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise JournalError(f"{name} is malformed") from None
+        if header.checksum != _checksum(key, payload):
+            raise JournalError(f"{name} does not match its checksum")
+        return header, payload
+
+    def download(self, key: str) -> tuple[Stat, bytes] | None:
+        if (found := self.remote.get(key)) is None or found[0].kind is not Kind.FILE:
+            return None
+        stat, data = found
+        if stat.size > JOURNAL_BYTES:
+            raise JournalError(f"{key} is larger than {JOURNAL_BYTES} bytes")
+        return stat, b"".join([data, *Stored(self.remote, key, stat).chunks(len(data))])
+
+    def put(
+        self,
+        key: str,
+        data: bytes,
+        *,
+        exclusive: bool = False,
+        fence: Fence | None = None,
+        trail: Trail | None = None,
+    ) -> None:
+        """With ``exclusive``, raises :class:`UnmetError` if someone else wrote the key first."""
+        remote = self.remote
+        expect = ABSENT if exclusive and remote.features.creates else None
+        if exclusive and expect is None and remote.head(key) is not None:
+            raise UnmetError(key)
+
+        def landed() -> Stat | None:
+            found = self.download(key)
+            return found[0] if found and found[1] == data else None
+
+        remote.write(
+            key,
+            lambda: remote.adapter.put(key, data, PLAIN, expect, self.scratch),
+            landed,
+            fence=fence,
+            trail=trail,
+        )
+
+    def read_verdict(self, round: int) -> Verdict | None:
+        try:
+            found = self.read(self.verdict(round))
+            return found and Verdict(found[1].decode())
+        except ValueError:
+            raise JournalError("its verdict is not one") from None
+        except JournalError as error:
+            # Where a write can be cut short, this one was, and so was never acted on.
+            if error.newer or self.remote.adapter.atomic:
+                raise
+            return None
+
+    def journal(self) -> Journal:
+        """The verdicts are read first: they are deleted last, so they cover the records."""
+        verdicts = [v for v in self.remote.each(self.read_verdict, [0, 1]) if v is not None]
+        if verdicts[-1:] == [Verdict.COMMIT]:
+            # Nothing needs the records of a commit, so they are deleted in any order.
+            return Journal(verdicts=[Verdict.COMMIT])
+        names = [name for key in self.keys(DATA) if (name := parse_name(key))]
+        numbers = sorted(number for _, kind, number in names if kind == "record")
+        if 0 not in numbers:
+            return Journal(verdicts=[v for v in verdicts if v is Verdict.ABORT])
+        records, copied, size = [], False, 0
+        for number in range(numbers[-1] + 1):
+            try:
+                if (found := self.read(self.record(number))) is None:
+                    raise JournalError(f"its record {number} is gone")
+            except JournalError as error:
+                if error.newer or self.remote.adapter.atomic or number != numbers[-1]:
+                    raise
+                break
+            if (size := size + len(found[1])) > JOURNAL_BYTES:
+                raise JournalError(f"it is larger than {JOURNAL_BYTES} bytes")
+            records.append(found[1])
+            copied |= found[0].origin != self._origin()
+        return Journal(records=records, verdicts=verdicts, copied=copied)
+
+    def uploads(self, keys: list[str]) -> list[tuple[str, str]]:
+        """The key and token of each upload that has a record among these keys."""
+
+        def read(key: str) -> list[tuple[str, str]]:
+            with contextlib.suppress(JournalError, msgspec.DecodeError):
+                if found := self.read(key):
+                    target, token = msgspec.json.decode(found[1], type=tuple[str, str])
+                    return [(target, token)] if ".." not in target.split("/") else []
+            return []
+
+        marked = [key for key in keys if key.startswith(self.data("upload-"))]
+        return [upload for found in self.remote.each(read, marked) for upload in found]
+
+    def _origin(self) -> str:
+        return hashlib.sha256(self.remote.adapter.root.encode()).hexdigest()[:16]
+
+
+def _checksum(key: str, payload: bytes) -> int:
+    return zlib.crc32(payload, zlib.crc32(key.rpartition("/")[2].encode()))

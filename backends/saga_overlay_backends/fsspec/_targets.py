@@ -1,0 +1,237 @@
+"""Turns a URL or a filesystem into an adapter, a location without credentials, and a root."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+from urllib.parse import unquote
+
+import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import tokenize
+
+from saga_overlay.backend import (
+    Backend,
+    InvalidInputError,
+    OpenOptions,
+    SagaError,
+    StorageError,
+    UnsupportedError,
+    redact,
+)
+from saga_overlay_backends.fsspec._adapters.base import Adapter, BucketAdapter
+from saga_overlay_backends.fsspec._adapters.generic import Generic
+from saga_overlay_backends.fsspec._backend import FsspecBackend
+from saga_overlay_backends.fsspec._remote import Remote
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    schemes: tuple[str, ...]
+    #: As ``module:name``. The first is fsspec's, and the second is the adapter.
+    filesystem: str
+    adapter: str
+    extra: str
+
+
+_DIALECTS: Final = (
+    _Dialect(("s3", "s3a"), "s3fs.core:S3FileSystem", "s3:S3", "s3"),
+    _Dialect(("az", "abfs", "abfss"), "adlfs.spec:AzureBlobFileSystem", "azure:Azure", "azure"),
+    _Dialect(("gs", "gcs"), "gcsfs.core:GCSFileSystem", "gcs:GCS", "gcs"),
+    _Dialect(("sftp", "ssh"), "fsspec.implementations.sftp:SFTPFileSystem", "sftp:SFTP", "sftp"),
+)
+_CACHES = re.compile(r"(?:(?:simplecache|filecache|blockcache|cached)(?:://)?::)+")
+_PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
+_SECRET_NAME = re.compile("secret|key|token|pass|credential|connection_string|sas|auth", re.I)
+_ENVIRONMENT: Final = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_", "FSSPEC_")
+_CLIENTS: Final = 32
+
+#: Making a client takes longer than a short transaction, so they are shared.
+_clients: dict[str, Any] = {}
+_inherited: list[object] = []
+_lock = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _clients, _lock
+    _inherited.append(_clients)  # Closing them would close the parent's connections.
+    _clients, _lock = {}, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def open_backend(target: Any, options: OpenOptions) -> Backend:
+    """The entry point for an fsspec filesystem, and for each scheme without one of its own."""
+    secrets = list(_secrets(options.storage_options))
+    if isinstance(target, str):
+        secrets += [text for _, word in _PASSWORD.findall(target) for text in (word, unquote(word))]
+    elif options.storage_options:
+        raise InvalidInputError("a filesystem has its options already; remove storage_options")
+
+    def scrub(text: str) -> str:
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return redact(text)
+
+    name = _PASSWORD.sub(r"\1@", target) if isinstance(target, str) else type(target).__name__
+    try:
+        fs, root = (
+            _parse(target, options.storage_options) if isinstance(target, str) else (target, "")
+        )
+        fs, root = _unwrap(fs, root)
+        secrets += _secrets(fs.storage_options)
+        adapter = None if isinstance(fs, LocalFileSystem) else _adapt(fs, root)
+    except SagaError:
+        raise
+    except Exception as error:
+        failure = _explain(error, scrub(name), scrub)
+    else:
+        if adapter is None:
+            return _open_local(root, options)
+        location = redact(name) if "::" in name else _location(fs, adapter.root, name)
+        return FsspecBackend(Remote(adapter, location, scrub), options)
+    raise failure
+
+
+def _parse(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    if caches := _CACHES.match(url):
+        # A cache would hide other writers' changes. The options are nested, as for any chain.
+        url = url[caches.end() :]
+        options = options.get(url.partition("://")[0], {})
+    scheme, _, rest = url.partition("://")
+    url = f"{scheme.lower()}://{rest}"
+    dialect = next((d for d in _DIALECTS if scheme.lower() in d.schemes), None)
+    if dialect is None:
+        fs, root = fsspec.core.url_to_fs(url, **options)
+        return fs, root
+    cls = _load(dialect, dialect.filesystem)
+    host, slash, path = rest.partition("/")
+    if dialect.extra != "sftp" and "?" in path:
+        raise InvalidInputError(
+            "a store's URL takes no '?'; pass credentials and settings as storage options"
+        )
+    if dialect.extra in ("s3", "gcs") and "@" in host:
+        raise InvalidInputError("this URL takes no credentials; pass them as storage options")
+    settings = cls._get_kwargs_from_urls(f"{scheme.lower()}://{host}/") | dict(options)
+    root = slash + path if dialect.extra == "sftp" else f"{host.partition('@')[0]}/{path}"
+    return _client(dialect, cls, (), settings), root
+
+
+def _unwrap(fs: Any, root: str) -> tuple[Any, str]:
+    """A wrapper that only adds a prefix or a cache would hide the conditions beneath it."""
+    while True:
+        if isinstance(fs, DirFileSystem):
+            fs, root = fs.fs, fs._join(root)
+        elif isinstance(fs, CachingFileSystem):
+            fs = fs.fs
+        elif "sync_fs" in vars(fs):
+            fs = fs.sync_fs
+        else:
+            return fs, root
+
+
+def _adapt(fs: Any, root: str) -> Adapter:
+    lineage = {f"{cls.__module__}:{cls.__name__}" for cls in type(fs).__mro__}
+    dialect = next((d for d in _DIALECTS if d.filesystem in lineage), None)
+    if dialect is None:
+        if fs.async_impl and fs.asynchronous:
+            fs = _client(None, type(fs), fs.storage_args, fs.storage_options)
+        return Generic(fs, fs._strip_protocol(root) or fs.root_marker)
+    if not any(fs is client for client in list(_clients.values())):
+        fs = _client(dialect, type(fs), fs.storage_args, fs.storage_options)
+    adapter: type[Adapter] = _load(dialect, f"{__package__}._adapters.{dialect.adapter}")
+    names = [name for name in root.split("/") if name and name != "."]
+    if ".." in names:
+        raise InvalidInputError("a store's URL cannot contain '..'; name the place itself")
+    if not issubclass(adapter, BucketAdapter):
+        return adapter(fs, "/" * root.startswith("/") + "/".join(names) or fs.ftp.normalize("."))
+    if not names:
+        raise InvalidInputError(
+            "the target names no bucket; give a URL with one, or DirFileSystem('bucket/prefix', fs)"
+        )
+    return adapter(fs, "/".join(names))
+
+
+def _client(
+    dialect: _Dialect | None, cls: type, args: tuple[Any, ...], options: Mapping[str, Any]
+) -> Any:
+    """One of our own, on fsspec's event loop: the user's may be bound to a loop or a thread."""
+    options = {k: v for k, v in options.items() if k not in ("asynchronous", "loop")}
+    environment = sorted(item for item in os.environ.items() if item[0].startswith(_ENVIRONMENT))
+    token = tokenize(cls.__module__, cls.__name__, args, sorted(options.items()), environment)
+    if (fs := _clients.get(token)) is None:
+        if dialect is not None:
+            options = _load(dialect, f"{__package__}._adapters.{dialect.adapter}").configure(
+                options
+            )
+        fs = cls(*args, **{**options, "skip_instance_cache": True})
+        with _lock:
+            fs = _clients.setdefault(token, fs)
+            if len(_clients) > _CLIENTS:
+                del _clients[next(iter(_clients))]
+    return fs
+
+
+def _load(dialect: _Dialect, name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{dialect.schemes[0]}:// needs {error.name or 'another package'}; "
+            f"install it with: pip install 'saga-overlay[{dialect.extra}]'"
+        ) from None
+
+
+def _open_local(root: str, options: OpenOptions) -> Backend:
+    """So that a directory has one protocol, however it is reached."""
+    from saga_overlay_backends.local import LocalBackend
+
+    if not root:
+        raise InvalidInputError("the target names no directory; give its path")
+    return LocalBackend(
+        root, create=options.create, read_only=options.read_only, durable=options.durable
+    )
+
+
+def _location(fs: Any, root: str, given: str) -> str:
+    scheme, separator, rest = given.partition("://")
+    if not separator:
+        schemes = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
+        host = getattr(fs, "host", None)
+        port = fs.storage_options.get("port")
+        authority = f"{host}{f':{port}' if port else ''}" if isinstance(host, str) else ""
+        return f"{schemes[0]}://{authority}{root}"
+    trimmed = f"{scheme.lower()}://{rest.rstrip('/')}"
+    return re.sub(r"(?<=[?&])([^=&]+)=[^&]*", r"\1=***", trimmed)
+
+
+def _secrets(options: Any, secret: bool = False) -> Iterator[str]:
+    if isinstance(options, Mapping):
+        for name, value in options.items():
+            yield from _secrets(value, secret or bool(_SECRET_NAME.search(str(name))))
+    elif secret and isinstance(options, str) and options != "anon" and len(options) > 3:
+        yield options
+        yield from re.findall("(?:AccountKey|SharedAccessSignature)=([^;]+)", options)
+
+
+def _explain(error: Exception, name: str, scrub: Callable[[str], str]) -> SagaError:
+    cause = scrub(f"{type(error).__name__}: {error}")
+    if isinstance(error, ImportError) or "Protocol not known" in cause:
+        return UnsupportedError(
+            f"cannot open {name!r}: {cause}; check the scheme, or install its fsspec package"
+        )
+    if isinstance(error, TypeError | ValueError | KeyError):
+        return InvalidInputError(f"cannot open {name!r}: {cause}; check the storage options")
+    return StorageError(
+        f"cannot open {name!r}: {cause}; check the address, the credentials and the network"
+    )

@@ -1,0 +1,305 @@
+"""Real processes that share nothing but the bucket."""
+
+import functools
+import itertools
+import os
+import random
+import signal
+import time
+
+import anyio
+import pytest
+
+import saga_overlay as so
+from tests.services.proxy import After
+from tests.support.bank import ACCOUNTS, audit, bank
+from tests.support.processes import cli_json, die, start, was_killed
+from tests.support.rules import about, once, writes
+from tests.support.storages import on
+
+LEASE = 0.6
+
+
+def crash(bucket, work, lease=LEASE):
+    def child():
+        with bucket.open(lease=lease) as store, store.transaction() as tx:
+            work(tx)
+            tx.publish()
+            die()
+
+    assert was_killed(start(child))
+
+
+@on("seaweedfs", "minio", "azurite")
+@pytest.mark.parametrize("kills", [0, 3])
+def test_four_processes_append_and_transfer(bucket, tmp_path, kills):
+    bucket.fill(dict.fromkeys(ACCOUNTS, b"1000"))
+    receipts = os.open(tmp_path / "receipts", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
+    options = {"storage_options": bucket.options, "lease": 2 if kills else 15}
+
+    def launch(n):
+        work = functools.partial(bank, bucket.url, n, receipts, tasks=2, rounds=4, **options)
+        return start(lambda: anyio.run(work, backend="trio" if n % 2 else "asyncio"))
+
+    running = [launch(n) for n in range(4)]
+    for n in range(kills):
+        time.sleep(1.5)
+        os.kill(running[0], signal.SIGKILL)
+        was_killed(running.pop(0))
+        running.append(launch(4 + n))
+    assert not any([was_killed(pid) for pid in running])  # noqa: C419
+    os.close(receipts)
+    with bucket.open() as store:
+        assert not store.recover().unresolved
+    logged = audit(bucket.files(), (tmp_path / "receipts").read_bytes())
+    assert logged >= 32 if kills else (logged, bucket.leftovers()) == (32, [])
+
+
+@on("seaweedfs", "minio", "azurite")
+@pytest.mark.parametrize("moment", ["claimed", "journaled", "publishing", "published"])
+def test_an_owner_that_was_stopped_and_taken_over(bucket, proxy, tmp_path, moment):
+    old = {f"f{n:02}": b"old" for n in range(80)}
+    bucket.fill(old)
+
+    def owner():
+        with pytest.raises(so.StorageError, match="taken over"):
+            with bucket.open(proxy, lease=2 * LEASE) as store, store.transaction() as tx:
+                for name in old:
+                    tx.write(name, b"late")
+                    tx.write(f"{name}.new", b"late")
+                tx.publish()
+                os.kill(os.getpid(), signal.SIGSTOP) if moment == "published" else None
+
+    stop = {
+        "claimed": lambda request: about(request, "claim-0"),
+        "journaled": lambda request: about(request, "record-0"),
+        "publishing": lambda request: writes(request, "f20"),
+        "published": lambda request: False,
+    }[moment]
+    proxy.rule = once(stop, After(lambda: os.kill(pid, signal.SIGSTOP)))
+    pid = start(owner)
+    try:
+        assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
+        with bucket.open() as store, store.transaction() as tx:
+            assert tx.read("f00") == b"old"
+            tx.write("f00", b"rival")
+        assert bucket.files() == old | {"f00": b"rival"}
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert not was_killed(pid)
+    assert bucket.files() == old | {"f00": b"rival"}
+    assert not [name for name in bucket.state() if name.startswith("open/")]
+
+
+@pytest.mark.parametrize("change", ["replace", "create", "delete"])
+def test_a_write_that_slips_out_after_the_takeover_is_taken_back(bucket, proxy, change):
+    """The pause came after the last check of the lease. The proxy holds the request meanwhile."""
+    old = {} if change == "create" else {"a": b"old"}
+    bucket.fill(old)
+
+    def owner():
+        with pytest.raises(so.StorageError, match="taken over"):
+            with bucket.open(proxy, lease=LEASE) as store, store.transaction() as tx:
+                tx.delete("a") if change == "delete" else tx.write("a", b"late")
+
+    def pause():
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with bucket.open() as store:
+                assert len(store.recover().rolled_back) == 1
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    proxy.rule = once(lambda r: r.method in ("PUT", "DELETE") and r.path.endswith("/a"), pause)
+    pid = start(owner)
+    assert not was_killed(pid)
+    assert proxy.rule.fired.status in (200, 204)
+    assert (bucket.files(), bucket.leftovers()) == (old, [])
+
+
+def test_nothing_is_sent_on_a_lease_that_has_run_out(bucket, proxy):
+    """The owner is stopped inside the client, after its own check of the lease."""
+
+    def owner():
+        def pause(**_):
+            if not paused:
+                paused.append(os.kill(os.getpid(), signal.SIGSTOP))
+
+        paused = []
+        with bucket.open(proxy, lease=LEASE) as store:
+            client = store._store._backend._remote.adapter._fs._s3
+            client.meta.events.register(
+                "before-send.s3.PutObject",
+                lambda request, **_: pause() if request.url.endswith("/a") else None,
+            )
+            with pytest.raises(so.StorageError, match="taken over"), store.transaction() as tx:
+                tx.write("a", b"late")
+
+    pid = start(owner)
+    try:
+        assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
+        with bucket.open() as store:
+            assert len(store.recover().rolled_back) == 1
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert not was_killed(pid)
+    assert not [request for request in proxy.log if writes(request, "a")]
+
+
+@on("seaweedfs", "sftp")
+def test_an_owner_that_was_stopped_and_not_missed_goes_on(bucket):
+    def owner():
+        with bucket.open(lease=LEASE) as store, store.transaction() as tx:
+            tx.write("a", b"1")
+            tx.publish()
+            os.kill(os.getpid(), signal.SIGSTOP)
+            tx.write("b", b"2")
+
+    pid = start(owner)
+    os.waitpid(pid, os.WUNTRACED)
+    time.sleep(2 * LEASE)
+    os.kill(pid, signal.SIGCONT)
+    assert not was_killed(pid)
+    assert (bucket.files(), bucket.leftovers()) == ({"a": b"1", "b": b"2"}, [])
+
+
+@on("seaweedfs", "sftp")
+@pytest.mark.parametrize("skew", [-86_400, 86_400])
+def test_a_slow_owner_keeps_its_lease_whatever_its_clock_says(bucket, monkeypatch, skew):
+    (started, start_pipe), (done_pipe, done) = os.pipe(), os.pipe()
+
+    def owner():
+        real = time.time_ns
+        time.time_ns = lambda: real() + skew * 10**9
+        with bucket.open(lease=1.5) as store, store.transaction() as tx:
+            tx.write("a", b"slow")
+            tx.publish()
+            os.write(start_pipe, b"!")
+            os.read(done_pipe, 1)
+
+    pid = start(owner)
+    try:
+        os.read(started, 1)
+        # The owner's lease counts, and not that of whoever looks.
+        with bucket.open(lease=0.2) as store:
+            assert [pending.state for pending in store.pending()] == ["active"]
+            assert store.recover() == so.RecoveryReport()
+        with bucket.open() as store, pytest.raises(so.ConflictError, match="in use"):
+            with store.transaction(wait_timeout=2.5) as tx:
+                tx.write("a", b"rival")
+    finally:
+        os.write(done, b"!")
+        for descriptor in (started, start_pipe, done_pipe, done):
+            os.close(descriptor)
+    assert not was_killed(pid)
+    assert bucket.files() == {"a": b"slow"}
+
+
+@on("seaweedfs", "sftp")
+def test_status_and_recover_after_a_kill(bucket):
+    bucket.fill({"a": b"old"})
+    crash(bucket, lambda tx: tx.write("a", b"new"))
+    status = cli_json("status", bucket.url, *bucket.flags())
+    assert (status["exit_code"], status["pending"][0]["state"]) == (4, "interrupted")
+    assert len(cli_json("recover", bucket.url, *bucket.flags())["rolled_back"]) == 1
+    assert (bucket.files(), bucket.leftovers()) == ({"a": b"old"}, [])
+    assert sum(name.startswith("verdicts/") for name in bucket.state()) == 1
+
+
+@pytest.mark.asyncio
+async def test_a_recovery_that_is_cancelled_in_its_grace_period_passes_the_wait_on(bucket):
+    bucket.fill({"a": b"old"})
+    crash(bucket, lambda tx: tx.write("a", b"new"), lease=1)
+    async with so.open_store(bucket.url, storage_options=bucket.options) as store:
+        await store.pending()
+        with anyio.CancelScope() as scope:
+            await store.recover(on_event=lambda _: scope.cancel())
+        assert bucket.files() == {"a": b"new"}
+        events = []
+        await store.recover(on_event=events.append)
+    assert events[0].phase is so.Phase.WAITING
+    assert bucket.files() == {"a": b"old"}
+
+
+def test_rival_recoverers_roll_back_once(bucket, tmp_path):
+    def undo(_):
+        with open(tmp_path / "undone", "a") as file:
+            file.write("x")
+
+    step = so.Step("book", lambda _: None, compensate=undo)
+
+    def owner():
+        with bucket.open(lease=LEASE, steps=[step]) as store, store.transaction() as tx:
+            tx.append("log", b"2")
+            tx.step(step)
+            die()
+
+    def recoverer():
+        with bucket.open(steps=[step]) as store:
+            assert not store.recover().unresolved
+
+    bucket.fill({"log": b"1"})
+    assert was_killed(start(owner))
+    assert not any([was_killed(pid) for pid in [start(recoverer) for _ in range(4)]])  # noqa: C419
+    assert (bucket.files(), bucket.leftovers()) == ({"log": b"1"}, [])
+    assert (tmp_path / "undone").read_text() == "x"
+
+
+def test_the_upload_of_a_dead_owner_is_aborted(bucket, proxy):
+    def owner():
+        with bucket.open(proxy, lease=LEASE) as store, store.transaction() as tx:
+            tx.write("big", random.randbytes(20 << 20))
+
+    kill = After(lambda: os.kill(pid, signal.SIGKILL))
+    proxy.rule = once(lambda r: writes(r, "big") and about(r, "partNumber"), kill)
+    assert was_killed(pid := start(owner))
+    assert len(bucket.uploads()) == 1
+    with bucket.open() as store:
+        store.recover()
+    assert (bucket.files(), bucket.leftovers(), bucket.uploads()) == ({}, [], [])
+
+
+@on("gcs")
+def test_death_after_each_write_and_again_in_recovery(bucket, proxy):
+    old = {"replace": b"old", "log": b"1", "delete": b"doomed"}
+    new = {"replace": b"newest", "log": b"12", "create": b"new"}
+
+    def transact():
+        with bucket.open(proxy, lease=0.25) as store, store.transaction() as tx:
+            tx.write(f"{n}/replace", b"new")
+            tx.append(f"{n}/log", b"2")
+            tx.delete(f"{n}/delete")
+            tx.write(f"{n}/create", b"new")
+            tx.publish()
+            tx.write(f"{n}/replace", b"newest")
+
+    def recover():
+        with bucket.open(proxy, lease=0.25) as store:
+            assert not store.recover().unresolved
+
+    def killed(work, nth):
+        kill = After(lambda: os.kill(pid, signal.SIGKILL))
+        proxy.rule = once(lambda request: request.method != "GET", kill, nth=nth)
+        pid = start(work)
+        # Not reaped before the rule is gone, so that the id cannot be another process's.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        proxy.rule = None
+        while any(request.end is None for request in proxy.log):
+            time.sleep(0.01)
+        return was_killed(pid)
+
+    states = []
+    bucket.open(proxy).__enter__().close()
+    for n in itertools.count():
+        bucket.fill({f"{n}/{name}": data for name, data in old.items()})
+        died = killed(transact, n)
+        killed(recover, n * 5 % 13)
+        recover()
+        found = {k.partition("/")[2]: v for k, v in bucket.files().items() if k.startswith(f"{n}/")}
+        assert found in (old, new)
+        states.append(found == new)
+        assert not [name for name in bucket.state() if name.startswith("open/")]
+        if not died:
+            break
+    assert n > 12
+    assert set(states) == {False, True}

@@ -1,0 +1,261 @@
+"""Keys, listings, metadata and journals, as other clients see and leave them."""
+
+import gzip
+import random
+import stat
+
+import pytest
+
+import saga_overlay as so
+from saga_overlay import sync
+from saga_overlay.testing import Fault, FaultyBackend
+from tests.services.proxy import in_a_row
+from tests.support.storages import CONDITIONAL, Bucket, on
+
+BIG = random.Random(0).randbytes(9 << 20)
+
+
+def put(bucket, name, data, content_type, metadata):
+    path = f"{bucket.path}/{name}"
+    if bucket.name == "gcs":
+        bucket.fs.pipe_file(path, data, content_type=content_type, metadata=metadata)
+    elif bucket.name == "azurite":
+        from azure.storage.blob import BlobClient, ContentSettings
+
+        address = bucket.options["connection_string"], *path.split("/", 1)
+        with BlobClient.from_connection_string(*address) as blob:
+            blob.upload_blob(
+                data, metadata=metadata, content_settings=ContentSettings(content_type)
+            )
+    else:
+        bucket.fs.pipe_file(path, data, ContentType=content_type, Metadata=metadata)
+
+
+def described(bucket, name):
+    path = f"{bucket.path}/{name}"
+    if bucket.name in ("gcs", "azurite"):
+        bucket.fs.invalidate_cache()
+        info = bucket.fs.info(path)
+        return info.get("contentType") or info["content_settings"]["content_type"], info["metadata"]
+    head = bucket.fs.call_s3("head_object", Bucket="saga", Key=path.partition("/")[2])
+    return head["ContentType"], {name.lower(): text for name, text in head["Metadata"].items()}
+
+
+@on(*CONDITIONAL)
+@pytest.mark.parametrize("old", [b"old", BIG], ids=["small", "large"])
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+def test_content_type_and_metadata_survive(bucket, old):
+    names, original = ["replace", "append", "move"], ("text/x-mine", {"owner": "team"})
+    for name in names:
+        put(bucket, name, old, *original)
+    with bucket.open() as store, store.transaction() as tx:
+        tx.write("replace", b"new")
+        tx.append("append", b"more")
+        tx.move("move", "moved")
+        tx.write("page.html", b"<p>")
+        tx.publish()
+        for name in ("replace", "append", "moved"):
+            kind, metadata = described(bucket, name)
+            assert metadata.pop("saganonce").startswith(tx.id)
+            assert (kind, metadata) == original
+        assert described(bucket, "page.html")[0] == "text/html"
+        tx.rollback()
+    assert [described(bucket, name) for name in names] == [original] * 3
+    assert bucket.files() == dict.fromkeys(names, old)
+
+
+@on("minio")
+def test_a_gzip_encoding_stays_only_over_gzip(bucket):
+    packed, key = gzip.compress(b"text"), {"Bucket": "saga", "Key": f"{bucket.path[5:]}/a"}
+    bucket.fs.pipe_file(f"{bucket.path}/a", packed, ContentEncoding="gzip")
+    for data, encoding in [(packed, "gzip"), (b"plain", None)]:
+        with bucket.open() as store, store.transaction() as tx:
+            assert tx.read("a") == packed
+            tx.write("a", data)
+        assert bucket.fs.call_s3("head_object", **key).get("ContentEncoding") == encoding
+
+
+@on("seaweedfs")
+def test_an_edit_that_keeps_our_metadata_is_still_someone_elses(bucket):
+    bucket.fill({"a": b"old"})
+    with pytest.raises(so.RollbackError), bucket.open() as store, store.transaction() as tx:
+        tx.write("a", b"new")
+        tx.publish()
+        put(bucket, "a", b"NEW", *described(bucket, "a"))
+    assert bucket.files() == {"a": b"NEW"}
+
+
+@on("sftp")
+def test_modes_and_links_over_sftp(bucket):
+    bucket.fill({"secret": b"old", "folder/file": b"x"})
+    (bucket.root / "secret").chmod(0o600)
+    (bucket.root / "folder").chmod(0o750)
+    (bucket.root / "link").symlink_to("secret")
+
+    def mode(name):
+        return stat.S_IMODE((bucket.root / name).stat().st_mode)
+
+    with bucket.open() as store:
+        with store.transaction() as tx:
+            tx.write("secret", b"new")
+            tx.write("script", b"#!", mode=0o755)
+            tx.delete("folder", recursive=True)
+            tx.publish()
+            assert (mode("secret"), mode("script"), mode(".saga")) == (0o600, 0o755, 0o700)
+            tx.rollback()
+        assert (mode("secret"), mode("folder")) == (0o600, 0o750)
+        with pytest.raises(so.InvalidInputError, match="link"), store.transaction() as tx:
+            tx.write("link", b"x")
+
+
+@on("sftp")
+def test_a_dropped_connection_is_made_anew(bucket):
+    with bucket.open() as store, store.transaction() as tx:
+        tx.write("a", b"1")
+        tx.publish()
+        store._store._backend._remote.adapter._fs.client.close()
+        tx.write("b", b"2")
+    assert bucket.files() == {"a": b"1", "b": b"2"}
+
+
+@on(*CONDITIONAL)
+def test_odd_keys_are_the_keys_that_other_clients_see(bucket):
+    names = ["f1", "f[1]", "f*", "a#b", "a%41", "aA", "a+b", "a b", "файл/文件", "q?x=1"]
+    with bucket.open() as store, store.transaction() as tx:
+        for name in names:
+            tx.write(name, name)
+    assert [key for key in bucket.keys() if not key.startswith(".saga")] == sorted(names)
+
+
+@on("azurite")
+@pytest.mark.parametrize("name", ["a\\b", "dot.", "dot./x"])
+def test_names_that_azure_would_change_are_refused(bucket, name):
+    with pytest.raises(so.InvalidInputError, match="another name"):
+        with bucket.open() as store, store.transaction() as tx:
+            tx.write(name, b"x")
+    assert bucket.files() == {}
+
+
+@on("gcs")
+def test_a_key_without_a_path_is_never_taken_for_another(bucket, tmp_path):
+    bucket.fill({"in/a//b": b"odd", "in/a/b": b"plain", "in/x/../y": b"odd", "in/surplus": b""})
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/b").write_bytes(b"plain")
+    sync.apply_overlay(tmp_path, bucket.target, into="in", prune=True)
+    with bucket.open() as store:
+        assert store.list() == ["in/a/b"]
+    assert [key for key in bucket.keys() if key.startswith("in")] == [
+        "in/a//b",
+        "in/a/b",
+        "in/x/../y",
+    ]
+
+
+@on("seaweedfs", "minio")
+def test_directory_markers(bucket):
+    bucket.fs.call_s3("put_object", Bucket="saga", Key=f"{bucket.path[5:]}/d/", Body=b"")
+    with bucket.open() as store:
+        assert store.list() == []
+        for commit in (False, True):
+            with store.transaction() as tx:
+                assert tx.exists("d")
+                tx.delete("d", recursive=True)
+                tx.publish()
+                if not commit:
+                    tx.rollback()
+        with store.transaction() as tx:
+            assert not tx.exists("d")
+
+
+@on(*CONDITIONAL)
+def test_listings_of_over_a_thousand_keys_are_whole(bucket):
+    names = [f"many/{n % 7}/{n}" for n in range(1100)]
+    bucket.fill(dict.fromkeys([*names, "many-more"], b""))
+    with bucket.open() as store, store.transaction() as tx:
+        assert tx.list("many") == sorted(names)
+        # Too few for a listing of so many to be worth it, so that is given up.
+        for name in names[::100]:
+            tx.append(name, b"!")
+    assert {bucket.read(name) for name in names[::100]} == {b"!"}
+
+
+def test_requests_are_few(bucket, proxy):
+    def count(work):
+        proxy.log.clear()
+        with store.transaction() as tx:
+            work(tx)
+        return len(proxy.log), in_a_row(proxy.log), sum(r.sent + r.received for r in proxy.log)
+
+    bucket.fill({f"f{n}": b"old" for n in range(50)} | {"big": BIG})
+    with bucket.open(proxy, lease=600) as store:
+        assert count(lambda tx: [tx.write(f"f{n}", b"new") for n in range(50)])[0] <= 2 * 50 + 20
+        proxy.latency = 0.1
+        assert count(lambda tx: tx.write("f0", tx.read("f0") + b"!"))[1] <= 10
+        assert count(lambda tx: tx.write("in/a/folder", b"new"))[1] <= 10
+        proxy.latency = 0
+        assert count(lambda tx: tx.append("big", b"!"))[2] < 100_000
+        assert count(lambda tx: tx.write("big", b"small"))[2] < 1_200_000
+
+
+def abandon(bucket):
+    """Leave a transaction with two batches behind, as a crash would."""
+    bucket.fill({"a": b"old"})
+    with bucket.open() as store:
+        faulty = FaultyBackend(store._store._backend)
+        with pytest.raises(so.RollbackError), sync.transaction(faulty) as tx:
+            for data in (b"1", b"2", b"3"):
+                tx.write("a", data)
+                tx.publish()
+            faulty.hook = Fault(for_good=True)
+            tx.rollback()
+    return f".saga/data/{tx.id}"
+
+
+@pytest.mark.parametrize("damage", ["edited", "cut", "gone", "newer", "memo"])
+def test_a_damaged_journal_is_not_acted_on(bucket, damage):
+    name = f"{abandon(bucket)}.record-1"
+    record = bucket.read(name)
+    changed = {
+        "edited": record.replace(b'"path":"a"', b'"path":"b"'),
+        "cut": record[:-9],
+        "newer": record.replace(b'"format":1', b'"format":2', 1),
+        "memo": record.replace(b"pack-1.tar", b"../../etc"),
+    }.get(damage)
+    assert changed != record
+    bucket.fill({name: changed}) if changed else bucket.remove(name)
+    with bucket.open() as store:
+        [pending] = store.recover().unresolved
+        assert (pending.state, bucket.files()) == ("damaged", {"a": b"3"})
+        with pytest.raises(so.RecoveryRequiredError), store.transaction() as tx:
+            tx.write("a", b"x")
+        report = store.recover(pending.id, resolve="keep-current")
+    if damage == "newer":
+        assert "upgrade" in report.unresolved[0].recovery.failure.message
+    else:
+        assert b"old" in bucket.read_kept(f"{report.kept[0].location}/pack-0.tar")
+        assert all(name.startswith("kept/") for name in bucket.leftovers())
+
+
+@pytest.mark.parametrize("damage", ["gone", "edited"])
+def test_a_backup_that_is_lost_is_reported(bucket, damage):
+    name = f"{abandon(bucket)}.pack-0.tar"
+    if damage == "gone":
+        bucket.remove(name)
+    else:
+        bucket.fill({name: bucket.read(name).replace(b"old", b"bad")})
+    with bucket.open() as store:
+        [pending] = store.recover().unresolved
+        assert "backup" in pending.recovery.rollback_failures[0].message
+        assert not store.recover(resolve="keep-current").unresolved
+    assert bucket.files() == {"a": b"1"}
+
+
+def test_a_crashed_store_that_was_copied_recovers_when_asked(bucket):
+    abandon(bucket)
+    copy = Bucket("azurite")
+    copy.fill({key: bucket.read(key) for key in bucket.keys()})  # noqa: SIM118
+    with copy.open() as store:
+        with pytest.raises(so.RecoveryRequiredError, match="copied"), store.transaction() as tx:
+            tx.write("a", b"x")
+        assert len(store.recover().rolled_back) == 1
+    assert copy.files() == {"a": b"old"}

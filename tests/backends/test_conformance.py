@@ -1,0 +1,47 @@
+import contextlib
+
+import pytest
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from saga_overlay._engine import settlement
+from saga_overlay.backend import OpenOptions
+from saga_overlay.testing import Conformance
+from saga_overlay_backends.fsspec import open_backend
+from saga_overlay_backends.local import LocalBackend
+from saga_overlay_backends.memory import MemoryBackend
+from tests.support.storages import CONDITIONAL, make_storage
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(settlement, "_PAUSES", (0, 0, 0))
+
+
+class TestLocal(Conformance):
+    def make_backend(self, tmp_path):
+        return LocalBackend(tmp_path)
+
+
+class TestMemory(Conformance):
+    def make_backend(self, tmp_path):
+        return MemoryBackend()
+
+
+class TestAnyFilesystem(Conformance):
+    """fsspec's memory filesystem has no rename, so files are written in place."""
+
+    def make_backend(self, tmp_path):
+        MemoryFileSystem.store.clear()
+        return open_backend(DirFileSystem(f"/{tmp_path.name}", MemoryFileSystem()), OpenOptions())
+
+
+class TestServers(Conformance):
+    @pytest.fixture(params=[*CONDITIONAL, "sftp"])
+    def backend(self, request, tmp_path):
+        storage = make_storage(request.param, tmp_path)
+        options = OpenOptions(storage_options=storage.options)
+        with contextlib.closing(open_backend(storage.url, options)) as backend:
+            yield backend
+        if not backend.claimants():
+            assert [name for name in storage.leftovers() if not name.startswith("kept/")] == []
