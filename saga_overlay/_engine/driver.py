@@ -218,15 +218,19 @@ class Driver:
         if wanted and turnstile.join(self.id, wanted):
             while ahead := turnstile.ahead(self.id):
                 await self._wait(ahead[0], deadline, ahead[1].wait)
-        while obstacle := await io(attempt, on_interrupt=self.monitor.stop):
-            if obstacle.move is Move.RECOVER and await self._recover(obstacle.id):
-                continue
-            await self._wait(obstacle, deadline, self._pause)
+        while True:
+            began = anyio.current_time()
+            if not (obstacle := await io(attempt, on_interrupt=self.monitor.stop)):
+                return
+            pause = functools.partial(self._pause, anyio.current_time() - began)
+            if obstacle.move is not Move.RECOVER or not await self._recover(obstacle.id):
+                await self._wait(obstacle, deadline, pause)
 
-    async def _pause(self) -> None:
-        """Poll less often the longer one transaction is in the way, but never add much to that."""
+    async def _pause(self, cost: float) -> None:
+        """Poll less often the longer one transaction is in the way, and the dearer a poll is."""
         waited = anyio.current_time() - self._waiting_since
-        await anyio.sleep(min(0.002 + waited / 8, 0.05 + waited / 50, 0.5) * random.uniform(0.5, 1))
+        patience = min(0.002 + waited / 8, 0.05 + waited / 50, 0.5)
+        await anyio.sleep(max(patience, min(4 * cost, 1.0)) * random.uniform(0.5, 1))
 
     async def _wait(
         self, obstacle: Obstacle, deadline: float, until: Callable[[], Awaitable[object]]

@@ -66,7 +66,7 @@ class Recoverer:
             Monitor(id, on_event).emit(Phase.WAITING, subject=id)
         began = anyio.current_time()
         while pulses:
-            await anyio.sleep(min(0.005 + (anyio.current_time() - began) / 4, 0.25))
+            await anyio.sleep(min(0.05 + (anyio.current_time() - began) / 2, 0.25))
             still = [c for c in await io(self.backend.claimants) if c.id in pulses]
             known += [c for c in still if c.pulse != pulses[c.id]]
             pulses = {c.id: c.pulse for c in still if c.pulse and c.pulse == pulses[c.id]}

@@ -63,7 +63,9 @@ class Saga:
 
     def suspects(self, wanted: Footprint) -> list[Claimant]:
         """Those that may have crashed and left these paths half changed, as of the first look."""
-        suspects = self._suspects
+        suspects, wanted = self._suspects, wanted - self._held
+        if not wanted:
+            return []
         if suspects is None:
             others = self.backend.claimants(besides=self.id)
             suspects = self._suspects = [o for o in others if o.pulse or not o.live]
@@ -71,7 +73,7 @@ class Saga:
 
     def acquit(self, cleared: Iterable[Claimant]) -> None:
         ids = {claimant.id for claimant in cleared}
-        self._suspects = [other for other in self._suspects or () if other.id not in ids]
+        self._suspects = self._suspects and [o for o in self._suspects if o.id not in ids]
 
     def acquire(self, wanted: Footprint) -> Obstacle | None:
         """Claim, then look. The paths are ours only if that look shows nobody in the way."""

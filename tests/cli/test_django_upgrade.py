@@ -1,6 +1,7 @@
-"""The main job on real input: two mirrors of Django 4.2.16 become 5.2.1.
+"""The main job on real input: Django 4.2.16 becomes 5.2.1, on disk and in buckets.
 
-Set DJANGO_WHEELS to a folder that holds the two wheels, as .ci/run does.
+Set DJANGO_WHEELS to a folder that holds the two wheels, as .ci/run does. DJANGO_KILLS and
+DJANGO_BUCKET_KILLS say how often the upgrade is killed.
 """
 
 import itertools
@@ -15,10 +16,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.mounts import lacking
-from tests.support.processes import COMMAND
+from tests.support.processes import COMMAND, cli_json
+from tests.support.storages import on
 from tests.support.trees import Disk, exactly
 
 KILLS = int(os.environ.get("DJANGO_KILLS", "50"))
+BUCKET_KILLS = int(os.environ.get("DJANGO_BUCKET_KILLS", "20"))
 LIMITED = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *COMMAND]
 
 
@@ -88,3 +91,59 @@ def test_killed_at_random_moments(tmp_path, trees):
             outcomes["rolled back" if publishing and now == "old" else now] += 1
     print(f"after a kill: {dict(outcomes)}")
     assert KILLS < 50 or set(outcomes) == {"old", "rolled back", "new"}
+
+
+@on("seaweedfs", "azurite")
+@pytest.mark.timeout(3600)
+def test_killed_at_random_moments_in_a_bucket(tmp_path, trees, bucket):
+    contents = {
+        version: {name: data for name, (_, data) in tree.items() if data is not None}
+        for version, tree in trees.items()
+    }
+    chance = random.Random(0)
+
+    def apply(version):
+        words = ["apply", tmp_path / version, bucket.url, "--into", ".", "--prune", "--lease", "3"]
+        return subprocess.Popen([*LIMITED, *words, *bucket.flags()], stdout=subprocess.DEVNULL)
+
+    def phases(process):
+        """Yields as the claim, the journal and the verdict appear."""
+        for folder, mark in [("open", ".claim-"), ("data", ".record-"), ("verdicts", ".round-")]:
+            while process.poll() is None:
+                if any(mark in name and name not in before for name in bucket.state(folder)):
+                    break
+                time.sleep(0.1)
+            yield
+
+    def state():
+        found = bucket.files()
+        [version] = [name for name, files in contents.items() if files == found]
+        assert bucket.state("open") == []
+        return version
+
+    assert (apply("old").wait(), state()) == (0, "old")
+    before, process = set(), apply("new")
+    starts = [time.monotonic() for _ in phases(process)]
+    assert process.wait() == 0
+    durations = [end - start for start, end in itertools.pairwise([*starts, time.monotonic()])]
+    assert (state(), bucket.leftovers()) == ("new", [])
+
+    # After a kill that came too late, the next one is in the way back.
+    outcomes, now = Counter(), "new"
+    while outcomes.total() < BUCKET_KILLS:
+        before, goal = set(bucket.state("verdicts")), "old" if now == "new" else "new"
+        process, phase = apply(goal), [1, 0, 1, 2][outcomes.total() % 4]
+        next(itertools.islice(phases(process), phase, None))
+        time.sleep(chance.uniform(0, durations[phase]) * (phase < 2))
+        process.kill()
+        killed = process.wait() != 0
+        publishing = any(".record-" in name for name in bucket.state("data"))
+        elsewhere = os.environ | {"XDG_STATE_HOME": str(tmp_path / "elsewhere")}
+        assert cli_json("recover", bucket.url, *bucket.flags(), env=elsewhere)["ok"]
+        now = state()
+        if killed:
+            outcomes[
+                "committed" if now == goal else "rolled back" if publishing else "unchanged"
+            ] += 1
+            print(dict(outcomes), flush=True)
+    assert BUCKET_KILLS < 20 or {"unchanged", "rolled back"} <= set(outcomes)

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import secrets
+import warnings
 from pathlib import Path
 
 import fsspec
@@ -85,9 +86,9 @@ class Served:
 
 
 class Bucket(Served):
-    def keys(self):
+    def names(self, folder=""):
         self.fs.invalidate_cache()
-        found = self.fs.find(self.path, detail=True)
+        found = self.fs.find(f"{self.path}/{folder}".rstrip("/"), detail=True)
         return sorted(
             key.removeprefix(f"{self.path}/")
             for key, info in found.items()
@@ -95,7 +96,9 @@ class Bucket(Served):
         )
 
     def fill(self, files):
-        self._all(self.fs._pipe_file(f"{self.path}/{name}", data) for name, data in files.items())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending a large body")  # As adlfs and gcsfs do.
+            self._all(self.fs._pipe_file(f"{self.path}/{n}", data) for n, data in files.items())
 
     def read(self, name):
         return self.fs.cat_file(f"{self.path}/{name}")
@@ -104,12 +107,12 @@ class Bucket(Served):
         self.fs.rm_file(f"{self.path}/{name}")
 
     def files(self):
-        names = [name for name in self.keys() if not name.startswith(".saga/")]
+        names = [name for name in self.names() if not name.startswith(".saga/")]
         contents = self._all(self.fs._cat_file(f"{self.path}/{name}") for name in names)
         return dict(zip(names, contents, strict=True))
 
-    def state(self):
-        return [name.removeprefix(".saga/") for name in self.keys() if name.startswith(".saga/")]
+    def state(self, folder=""):
+        return [name.removeprefix(".saga/") for name in self.names(f".saga/{folder}")]
 
     def uploads(self):
         """S3's unfinished multipart uploads."""

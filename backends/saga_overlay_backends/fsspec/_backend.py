@@ -92,8 +92,7 @@ class FsspecBackend(Backend):
         if (others := lease.take(max(last.epoch, 0) + 1)) is None:
             return None
         session = RemoteSession(state, self._reader, lease, adopted=True)
-        if not tenure.quiet:
-            session.await_stragglers(last.lease)
+        session.await_stragglers(tenure.grace if tenure.released else last.lease)
         # One that waits for a person is adopted by everyone who runs into it.
         with contextlib.suppress(SagaError):
             self._remote.discard([key for key in others if ".owner-" in key])

@@ -8,7 +8,7 @@ import tarfile
 import threading
 from typing import Final
 
-from saga_overlay.backend import StorageError, Tick
+from saga_overlay.backend import Tick
 from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes, Stat
 from saga_overlay_backends.fsspec._content import Content, Stored
 from saga_overlay_backends.fsspec._memo import Saved
@@ -32,6 +32,7 @@ class Backups:
         self._name = ""
         self._pack = bytearray()
         self._stats: dict[str, Stat] = {}
+        self._damaged: set[tuple[str, int | None]] = set()
 
     def add(self, path: str, slot: int, seen: Seen, tick: Tick) -> Saved:
         """A small file is safe only after :meth:`flush`."""
@@ -66,8 +67,10 @@ class Backups:
         self._write(rest)
 
     def find(self, saved: Saved) -> Stat | None:
-        """The object that holds a backup, if it is there and is long enough."""
+        """The object that holds a backup, unless it is gone, too short, or found to be damaged."""
         key = self._state.data(saved.name)
+        if (saved.name, saved.offset) in self._damaged:
+            return None
         if (stat := self._stats.get(key) or self._remote.head(key)) is None:
             return None
         self._stats[key] = stat
@@ -75,7 +78,7 @@ class Backups:
         return stat if (whole if saved.offset is None else saved.offset < stat.size) else None
 
     def content(self, saved: Saved) -> Content | None:
-        """``None`` if the backup is gone."""
+        """``None`` if the backup is gone or damaged."""
         key = self._state.data(saved.name)
         if (stat := self.find(saved)) is None:
             return None
@@ -84,10 +87,8 @@ class Backups:
         found = self._remote.get(key, saved.offset, saved.offset + max(saved.size, 1))
         data = found[1][: saved.size] if found else b""
         if hashlib.sha256(data).hexdigest() != saved.sha256:
-            raise StorageError(
-                f"the backup in {self._remote.url(key)!r} is damaged; put an intact copy back, "
-                "or recover with keep-current"
-            )
+            self._damaged.add((saved.name, saved.offset))
+            return None
         return [data]
 
     def sha256(self, saved: Saved) -> str | None:

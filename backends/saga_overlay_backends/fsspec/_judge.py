@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 
 from saga_overlay.backend import Action, Kind, Operation
@@ -32,6 +33,11 @@ class Judge:
         stat = remote.head(path)
         return stat and Seen(stat, seen.sha256 if stat.version == seen.stat.version else None)
 
+    @functools.cached_property
+    def _is_copied(self) -> bool:
+        """Tools that copy a bucket often drop the metadata. Then content is all there is."""
+        return not self.trails and self.state.journal().copied
+
     def digest(self, path: str, seen: Seen) -> str:
         return seen.sha256 or Stored(self.state.remote, path, seen.stat).sha256()
 
@@ -46,9 +52,12 @@ class Judge:
         if remote.adapter.versioned and self.versions.get(operation.slot, "") == stat.version != "":
             return True
         start = operation.before.size if operation.action is Action.APPEND else 0
-        if stat.size != start + after.size or (
-            remote.features.metadata and batch_of(self.state.id, stat) != Memo.of(operation).batch
-        ):
+        if stat.size != start + after.size:
+            return False
+        if remote.features.metadata and (batch := batch_of(self.state.id, stat)) is not None:
+            if batch != Memo.of(operation).batch:
+                return False
+        elif remote.features.metadata and not self._is_copied:
             return False
         if start:
             return Stored(remote, operation.path, stat).sha256(start) == after.sha256

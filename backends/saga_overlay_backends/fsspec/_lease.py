@@ -10,10 +10,10 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Final
+from typing import Annotated, Final
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from saga_overlay.backend import SagaError, StorageError
 from saga_overlay_backends.fsspec._adapters import wire
@@ -22,6 +22,8 @@ from saga_overlay_backends.fsspec._remote import UnmetError, now
 from saga_overlay_backends.fsspec._state import OPEN, State, parse_name
 
 _RENEWALS_PER_LEASE: Final = 5
+#: The longest wait that a record can ask for, in seconds.
+LONGEST: Final = 86_400.0
 
 #: The leases of this process, by root and transaction. They are known to be live without a wait.
 held: dict[tuple[str, str], Lease] = {}
@@ -33,8 +35,8 @@ class Tenure(Struct, frozen=True, kw_only=True):
     """The payload of an owner record."""
 
     released: bool = False
-    #: With ``released``: none of the writes that were sent for the transaction can still arrive.
-    quiet: bool = False
+    #: With ``released``: the seconds for which a write of the transaction could still arrive.
+    grace: Annotated[float, Meta(ge=0, le=LONGEST)] = 0.0
     #: An earlier holder never let go, so it may only be paused.
     haunted: bool = False
 
@@ -119,12 +121,12 @@ class Lease:
             if held.get(name := self._name()) is self:
                 del held[name]
 
-    def release(self, *, quiet: bool) -> None:
+    def release(self, *, grace: float) -> None:
         """Spare the next holder the wait. If the store cannot be told, the lease runs out."""
         self.stop()
         self._until = 0.0
         if self._epoch is not None and not self.lost:
-            self._rewrite(Tenure(released=True, quiet=quiet, haunted=self.haunted), lambda: True)
+            self._rewrite(Tenure(released=True, grace=grace, haunted=self.haunted), lambda: True)
 
     def _win_back(self, epoch: int) -> bool:
         before = self._state.owner(epoch)

@@ -185,7 +185,7 @@ class RemoteSession(Session):
         with contextlib.closing(self._spool):
             if not self._ended:
                 self._ended = True
-                self._lease.release(quiet=self._writer.quiet_at <= now())
+                self._lease.release(grace=self.grace())
 
     def _ensure(self) -> None:
         if not self._lease.keys:

@@ -11,13 +11,11 @@ from typing import Final
 import msgspec
 
 from saga_overlay.backend import Claimant, JournalError
-from saga_overlay_backends.fsspec._lease import Tenure, held
+from saga_overlay_backends.fsspec._lease import LONGEST, Tenure, held
 from saga_overlay_backends.fsspec._remote import Remote, now
 from saga_overlay_backends.fsspec._state import OPEN, Header, State, parse_name
 
 _REMEMBERED: Final = 4096
-#: The longest lease that a record is believed to have, in seconds.
-_LONGEST: Final = 86_400.0
 
 #: When each lease was first seen as it is now. A process may open the store anew for each try.
 _first_seen: OrderedDict[tuple[str, str, str], float] = OrderedDict()
@@ -75,7 +73,7 @@ class Watch:
         readable = [record for record in claims if record is not None]
         headers = [header for header, _ in ([owner] if owner else readable)]
         lease = next((h.lease for h in headers if 0 < h.lease < math.inf), self._lease)
-        lease = min(lease, _LONGEST)
+        lease = min(lease, LONGEST)
         try:
             tenure = msgspec.json.decode(owner[1], type=Tenure) if owner else Tenure()
         except msgspec.DecodeError:

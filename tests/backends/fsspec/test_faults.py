@@ -53,7 +53,8 @@ def test_no_append_is_lost_or_doubled(bucket, proxy, old):
                     acknowledged.append(f"{worker}.{n}")
 
     bucket.fill({"log": old})
-    bucket.open(proxy).__enter__().close()
+    with bucket.open(proxy):
+        pass  # The probe.
     proxy.rule = flaky
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(append, range(3)))

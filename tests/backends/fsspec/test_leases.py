@@ -252,7 +252,8 @@ def test_the_upload_of_a_dead_owner_is_aborted(bucket, proxy):
 
     kill = After(lambda: os.kill(pid, signal.SIGKILL))
     proxy.rule = once(lambda r: writes(r, "big") and about(r, "partNumber"), kill)
-    assert was_killed(pid := start(owner))
+    pid = start(owner)
+    assert was_killed(pid)
     assert len(bucket.uploads()) == 1
     with bucket.open() as store:
         store.recover()
@@ -289,7 +290,8 @@ def test_death_after_each_write_and_again_in_recovery(bucket, proxy):
         return was_killed(pid)
 
     states = []
-    bucket.open(proxy).__enter__().close()
+    with bucket.open(proxy):
+        pass  # The probe.
     for n in itertools.count():
         bucket.fill({f"{n}/{name}": data for name, data in old.items()})
         died = killed(transact, n)

@@ -124,7 +124,7 @@ def test_odd_keys_are_the_keys_that_other_clients_see(bucket):
     with bucket.open() as store, store.transaction() as tx:
         for name in names:
             tx.write(name, name)
-    assert [key for key in bucket.keys() if not key.startswith(".saga")] == sorted(names)
+    assert [key for key in bucket.names() if not key.startswith(".saga")] == sorted(names)
 
 
 @on("azurite")
@@ -144,7 +144,7 @@ def test_a_key_without_a_path_is_never_taken_for_another(bucket, tmp_path):
     sync.apply_overlay(tmp_path, bucket.target, into="in", prune=True)
     with bucket.open() as store:
         assert store.list() == ["in/a/b"]
-    assert [key for key in bucket.keys() if key.startswith("in")] == [
+    assert [key for key in bucket.names() if key.startswith("in")] == [
         "in/a//b",
         "in/a/b",
         "in/x/../y",
@@ -253,7 +253,7 @@ def test_a_backup_that_is_lost_is_reported(bucket, damage):
 def test_a_crashed_store_that_was_copied_recovers_when_asked(bucket):
     abandon(bucket)
     copy = Bucket("azurite")
-    copy.fill({key: bucket.read(key) for key in bucket.keys()})  # noqa: SIM118
+    copy.fill({key: bucket.read(key) for key in bucket.names()})
     with copy.open() as store:
         with pytest.raises(so.RecoveryRequiredError, match="copied"), store.transaction() as tx:
             tx.write("a", b"x")

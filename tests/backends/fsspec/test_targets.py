@@ -77,7 +77,7 @@ def test_targets_that_name_no_store(bucket):
         with pytest.raises(so.InvalidInputError, match=cause):
             sync.open_store(target, storage_options=options).__enter__()
     assert cli("recover", bucket.url, *bucket.flags()).returncode == 2
-    assert bucket.keys() == []
+    assert bucket.names() == []
 
 
 @pytest.mark.parametrize(
