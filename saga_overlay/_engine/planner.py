@@ -11,7 +11,16 @@ from msgspec.structs import replace
 
 from saga_overlay._engine.content import Spooler, chunks
 from saga_overlay._engine.monitor import Monitor
-from saga_overlay._engine.workspace import Blob, Draft, Part, Reads, Staged, agrees, not_a_file
+from saga_overlay._engine.workspace import (
+    Blob,
+    Draft,
+    Part,
+    Reads,
+    Staged,
+    Workspace,
+    agrees,
+    not_a_file,
+)
 from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
 from saga_overlay._model.paths import ancestors
 from saga_overlay._protocol.machine import History
@@ -20,13 +29,18 @@ from saga_overlay.backend import MISSING, Action, Backend, Entry, Kind, Operatio
 _DIRECTORY = Entry(kind=Kind.DIRECTORY)
 
 
-def validate(backend: Backend, reads: Reads, monitor: Monitor) -> dict[str, Entry]:
-    """Check that all that was read still holds. Return the entries that have a fresh digest."""
+def validate(backend: Backend, workspace: Workspace, monitor: Monitor) -> dict[str, Entry]:
+    """Check that all that was read still holds. Return the entries that can serve as bases."""
+    reads, drafts = workspace.reads, workspace.staged.drafts
     seen = reads.entries
     now: dict[str, Entry] = {}
     hashed: dict[str, Entry] = {}
     if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
         hashed = backend.inspect(paths, digest=True, known=seen, tick=monitor.tick)
+    # One look does for both purposes, unless the content is needed or need not be read at all.
+    copied = {draft.base for draft in drafts.values() if draft}
+    if paths := [p for p in seen if p in drafts and p not in hashed and p not in copied]:
+        hashed |= backend.bases(paths, monitor.tick)
     if paths := [path for path in seen if path not in hashed]:
         now = backend.inspect(paths, digest=False, tick=monitor.tick)
     now |= hashed

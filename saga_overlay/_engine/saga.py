@@ -109,7 +109,7 @@ class Saga:
         """Validate the reads, publish what is staged, and check parity across the whole set."""
         with self.lock:
             self.monitor.check()
-            found = validate(self.backend, workspace.reads, self.monitor)
+            found = validate(self.backend, workspace, self.monitor)
             if workspace.staged:
                 self._publish(workspace, found)
             if self.session is not None:

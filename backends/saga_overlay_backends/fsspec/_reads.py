@@ -83,7 +83,9 @@ class Reader:
         def file(path: str) -> Entry:
             stat, hint = listed.get(path), known.get(path)
             if path not in listed:
-                if hash_up_to >= 0 and not (versioned and (hint or path in self._cache)):
+                old = self._cache.get(path)
+                familiar = old is not None and (old.sha256 or old.stat.size > hash_up_to)
+                if hash_up_to >= 0 and not (versioned and (familiar or (hint and hint.version))):
                     return entry_of(self.fetch(path, hash_up_to))
                 stat = self._remote.head(path)
             if stat is None or stat.kind is not Kind.FILE or stat.size > hash_up_to:

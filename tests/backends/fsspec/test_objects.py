@@ -192,6 +192,7 @@ def test_requests_are_few(bucket, proxy):
         proxy.latency = 0.1
         assert count(lambda tx: tx.write("f0", tx.read("f0") + b"!"))[1] <= 10
         assert count(lambda tx: tx.write("in/a/folder", b"new"))[1] <= 10
+        assert count(lambda tx: tx.delete("f1"))[1] <= 10
         proxy.latency = 0
         assert count(lambda tx: tx.append("big", b"!"))[2] < 100_000
         assert count(lambda tx: tx.write("big", b"small"))[2] < 1_200_000
