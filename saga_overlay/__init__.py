@@ -1,6 +1,7 @@
 """All-or-nothing changes to many files, from async Python."""
 
-from saga_overlay._api.functions import apply_overlay, open_store, overlay_digest, transaction
+from saga_overlay._api.functions import open_store, transaction
+from saga_overlay._api.overlays import apply_overlay, overlay_digest
 from saga_overlay._api.store import Store
 from saga_overlay._api.streams import Reader, Writer
 from saga_overlay._api.transaction import Transaction
@@ -27,6 +28,7 @@ from saga_overlay._model.results import (
     Event,
     Failure,
     FileInfo,
+    GcReport,
     Kept,
     Pending,
     Phase,
@@ -46,6 +48,7 @@ __all__ = [
     "Event",
     "Failure",
     "FileInfo",
+    "GcReport",
     "InDoubtError",
     "IntegrityError",
     "InvalidInputError",

@@ -1,29 +1,25 @@
-"""The functions that start from a target or a source."""
+"""The functions that start from a target."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import AsyncIterator, Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from saga_overlay._api.store import OnEvent, Store, check_transaction_options
-from saga_overlay._api.targets import local_path, open_backend
-from saga_overlay._api.transaction import Transaction, lay_out
+from saga_overlay._api.targets import open_backend
+from saga_overlay._api.transaction import Transaction
 from saga_overlay._engine.callbacks import Registry
 from saga_overlay._engine.driver import Site
 from saga_overlay._engine.interrupts import io, io_regardless
-from saga_overlay._engine.monitor import Monitor
 from saga_overlay._engine.recovery import Recoverer
 from saga_overlay._engine.turnstile import Turnstile
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError, UnsupportedError
 from saga_overlay._model.paths import PathArg
-from saga_overlay._model.results import Capabilities, Commit
+from saga_overlay._model.results import Capabilities
 from saga_overlay._model.steps import Step
-from saga_overlay._overlay.layout import Into
 from saga_overlay.backend import Backend, OpenOptions
 
 if TYPE_CHECKING:
@@ -111,6 +107,7 @@ async def transaction(
     target: Target,
     *,
     label: str | None = None,
+    undoable: bool = False,
     wait_timeout: float = 60.0,
     on_event: OnEvent = None,
     **options: Unpack[StoreOptions],
@@ -119,49 +116,11 @@ async def transaction(
     check_transaction_options(label, wait_timeout, on_event)
     async with (
         open_store(target, **options) as store,
-        store.transaction(label=label, wait_timeout=wait_timeout, on_event=on_event) as tx,
+        store.transaction(
+            label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
+        ) as tx,
     ):
         yield tx
-
-
-async def apply_overlay(
-    source: PathArg,
-    target: Target,
-    *,
-    into: Into = "",
-    prune: bool = False,
-    exclude: str | Iterable[str] = (),
-    expect_digest: str | None = None,
-    label: str | None = None,
-    wait_timeout: float = 60.0,
-    on_event: OnEvent = None,
-    **options: Unpack[StoreOptions],
-) -> Commit:
-    """Apply a folder's files as one transaction. Files that are the same are not rewritten.
-
-    ``into`` is a prefix, several, or a function from a source path to its target paths. ``prune``
-    deletes what the source lacks, below ``into`` only.
-    """
-    check_transaction_options(label, wait_timeout, on_event)
-    layout = await lay_out(source, into, prune, exclude, expect_digest, Monitor("", on_event))
-    if (root := local_path(target)) is not None:
-        # Before opening it, which would create it.
-        await io(lambda: layout.check_nesting(Path(os.path.realpath(os.path.expanduser(root)))))
-    async with transaction(
-        target, label=label, wait_timeout=wait_timeout, on_event=on_event, **options
-    ) as tx:
-        # Claimed before it is compared, so that rival applies queue and do not conflict.
-        await tx._driver.reserve(layout.footprint(), briefly=False)
-        await tx._stage_overlay(layout)
-    assert tx.result is not None
-    return tx.result
-
-
-async def overlay_digest(
-    source: PathArg, *, exclude: str | Iterable[str] = (), on_event: OnEvent = None
-) -> str:
-    """One SHA-256 over the paths and contents of a folder's files."""
-    return (await lay_out(source, "", False, exclude, None, Monitor("", on_event))).overlay.digest
 
 
 async def _open(target: object, options: OpenOptions) -> Backend:

@@ -72,10 +72,17 @@ class Store:
         self._site.recoverer.registry.register(step, deps)
 
     def transaction(
-        self, *, label: str | None = None, wait_timeout: float = 60.0, on_event: OnEvent = None
+        self,
+        *,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
     ) -> AbstractAsyncContextManager[Transaction]:
         """A block that commits if it ends normally, and rolls back if it does not."""
-        return self._transaction(None, label=label, wait_timeout=wait_timeout, on_event=on_event)
+        return self._transaction(
+            None, label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
+        )
 
     async def run(
         self,
@@ -84,6 +91,7 @@ class Store:
         *,
         retries: int = 10,
         label: str | None = None,
+        undoable: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> _T:
@@ -92,7 +100,11 @@ class Store:
         while True:
             try:
                 async with self._transaction(
-                    attempts, label=label, wait_timeout=wait_timeout, on_event=on_event
+                    attempts,
+                    label=label,
+                    undoable=undoable,
+                    wait_timeout=wait_timeout,
+                    on_event=on_event,
                 ) as tx:
                     if not inspect.isawaitable(work := fn(tx)):
                         raise InvalidInputError(
@@ -151,6 +163,9 @@ class Store:
             raise InvalidInputError(f"resolve must be 'keep-current' or 'restore', not {resolve!r}")
         return await self._site.recoverer.recover(id, resolve, on_event)
 
+    async def _trim_applies(self, keep: int) -> None:
+        """Drop the history of all but the latest overlays and their undos. It only warns."""
+
     async def aclose(self) -> None:
         """Roll back the transactions that are still open, and let go of the storage."""
         self._closed = True
@@ -168,13 +183,15 @@ class Store:
         attempts: Retries | None,
         *,
         label: str | None = None,
+        undoable: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> AsyncIterator[Transaction]:
         self._check("start a transaction")
         check_transaction_options(label, wait_timeout, on_event)
         driver = Driver(self._site, wait_timeout, on_event)
-        tx = Transaction(driver, label)
+        driver.label, driver.undoable = label, undoable
+        tx = Transaction(driver)
         for store in self._lineage:
             store._open.add(tx)
         try:

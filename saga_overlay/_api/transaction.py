@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -11,24 +11,18 @@ from typing import Any, Literal, final
 
 import anyio
 
-from saga_overlay._api.files import Files, must_be_awaited
+from saga_overlay._api.files import must_be_awaited
+from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._engine.callbacks import to_json
 from saga_overlay._engine.driver import Driver
-from saga_overlay._engine.interrupts import Shield, io
-from saga_overlay._engine.monitor import Monitor
-from saga_overlay._model.digests import check_digest
+from saga_overlay._engine.interrupts import Shield
 from saga_overlay._model.errors import (
     InvalidInputError,
     RecoveryRequiredError,
     TransactionClosedError,
 )
-from saga_overlay._model.paths import PathArg
 from saga_overlay._model.results import Change, Commit, Phase
 from saga_overlay._model.steps import Step
-from saga_overlay._overlay import staging
-from saga_overlay._overlay.excludes import Excludes
-from saga_overlay._overlay.layout import Into, Layout
-from saga_overlay._overlay.source import read_overlay
 from saga_overlay.backend import Action, Operation
 
 #: The turns that the running task is inside, as it is in a step's callback.
@@ -51,12 +45,11 @@ class _Turn:
 
 
 @final
-class Transaction(Files):
+class Transaction(OverlayFiles):
     """All-or-nothing changes to a store. Get one from ``transaction()``."""
 
-    def __init__(self, driver: Driver, label: str | None) -> None:
+    def __init__(self, driver: Driver) -> None:
         super().__init__(driver)
-        self._label = label
         self._turn: _Turn | None = None
         self._ended = False
         self._doomed = False
@@ -123,26 +116,6 @@ class Transaction(Files):
             return result
 
         return await self._take_turn("commit", work)
-
-    @must_be_awaited
-    async def apply_overlay(
-        self,
-        source: PathArg,
-        *,
-        into: Into = "",
-        prune: bool = False,
-        exclude: str | Iterable[str] = (),
-        expect_digest: str | None = None,
-    ) -> str:
-        """Stage the files of a folder that differ from the store's. Returns the folder's digest."""
-        async with self._gate:
-            monitor = self._driver.monitor.fork()
-            layout = await lay_out(source, into, prune, exclude, expect_digest, monitor)
-            await self._stage_overlay(layout)
-            return layout.overlay.digest
-
-    async def _stage_overlay(self, layout: Layout) -> None:
-        await staging.stage(layout, self._driver, self._gate.check)
 
     async def _finish(self) -> None:
         """The block ended without an exception."""
@@ -232,7 +205,7 @@ class Transaction(Files):
             digest, skipped, unchanged = self._workspace.overlay
             self._result = Commit(
                 id=self.id,
-                label=self._label,
+                label=self._driver.label,
                 time=datetime.now(UTC),
                 changes=tuple(_change(op) for op in operations if op.action in _KINDS),
                 digest=digest,
@@ -251,23 +224,6 @@ class Transaction(Files):
     def _refuse_in_step(self, what: str) -> None:
         if self._turn in _turns.get():
             raise InvalidInputError(f"cannot {what} from inside a step; return from the step first")
-
-
-async def lay_out(
-    source: PathArg,
-    into: Into,
-    prune: bool,
-    exclude: str | Iterable[str],
-    expect_digest: str | None,
-    monitor: Monitor,
-) -> Layout:
-    """Read a source, and check all that can be checked without the store."""
-    expected = None if expect_digest is None else check_digest(expect_digest, "expect_digest")
-    excludes = Excludes(exclude)
-    overlay = await io(
-        lambda: read_overlay(source, excludes, monitor, expected), on_interrupt=monitor.stop
-    )
-    return Layout.of(overlay, into, prune)
 
 
 def _change(operation: Operation) -> Change:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
@@ -46,23 +45,6 @@ _CAPABILITIES: Final = {
         "Commits are not known to be flushed, so a power cut can lose them.",
     ),
 }
-
-
-def applied(commit: so.Commit, store: str) -> Report:
-    kinds = Counter(change.kind for change in commit.changes)
-    counts = {
-        "added": kinds["add"],
-        "modified": kinds["modify"],
-        "deleted": kinds["delete"],
-        "unchanged": commit.unchanged,
-        "skipped": len(commit.skipped),
-    }
-    summary = ", ".join(f"{number:,} {what}" for what, number in counts.items())
-    lines = [f"{store}: {summary}"]
-    if commit.skipped:
-        lines.append(f"skipped: {name_paths(commit.skipped)}")
-    lines.append(f"digest: {commit.digest}")
-    return Report(lines, {"store": store, "counts": counts, "commit": commit}, changes_files=True)
 
 
 def status(pending: Sequence[so.Pending], store: str) -> Report:

@@ -62,6 +62,8 @@ class Driver:
         self.monitor = Monitor(self.id, on_event)
         self.saga = Saga(self.id, self.backend, self.monitor)
         self.workspace = Workspace()
+        self.label: str | None = None
+        self.undoable = False
         self._site = site
         self._on_event = on_event
         self.wait_timeout = wait_timeout

@@ -63,7 +63,7 @@ class Change:
 @final
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Commit:
-    """A committed transaction. The last three fields describe the overlay, if one was applied."""
+    """A committed transaction. ``digest`` and the next two describe its overlay, if it had one."""
 
     id: str
     label: str | None
@@ -72,6 +72,8 @@ class Commit:
     digest: str | None = None
     skipped: tuple[str, ...] = ()
     unchanged: int = 0
+    #: The id of the transaction that this one undid.
+    undoes: str | None = None
 
 
 @final
@@ -147,6 +149,18 @@ class RecoveryReport:
     rolled_back: tuple[str, ...] = ()
     unresolved: tuple[Pending, ...] = ()
     kept: tuple[Kept, ...] = ()
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GcReport:
+    """What ``gc`` removed, by transaction id."""
+
+    history: tuple[str, ...] = ()
+    #: The versions that lost a conflict.
+    kept: tuple[str, ...] = ()
+    #: What takeovers and interrupted cleanups had left.
+    leftovers: tuple[str, ...] = ()
 
 
 @final

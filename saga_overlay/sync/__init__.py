@@ -1,0 +1,20 @@
+"""The same calls, blocking.
+
+Each call runs the async one on an event loop in another thread, so there is only one engine.
+Ctrl-C cancels the call, waits for it to end, and is raised after that.
+"""
+
+from saga_overlay.sync._overlays import apply_overlay, overlay_digest
+from saga_overlay.sync._store import Store, open_store, transaction
+from saga_overlay.sync._transaction import Reader, Transaction, Writer
+
+__all__ = [
+    "Reader",
+    "Store",
+    "Transaction",
+    "Writer",
+    "apply_overlay",
+    "open_store",
+    "overlay_digest",
+    "transaction",
+]

@@ -1,0 +1,150 @@
+"""The blocking store, and the functions that open one."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, final
+
+import saga_overlay as so
+from saga_overlay._api.functions import StoreOptions, Target
+from saga_overlay._api.portal import Portal, open_portal
+from saga_overlay._api.retries import Retries
+from saga_overlay._api.store import OnEvent, check_transaction_options
+from saga_overlay._model.paths import PathArg
+from saga_overlay._model.results import Resolve
+from saga_overlay.backend import Backend
+from saga_overlay.sync._transaction import Transaction
+
+_T = TypeVar("_T")
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+SyncTarget: TypeAlias = "PathArg | AbstractFileSystem | Backend | Store"
+_Paths: TypeAlias = list[str]
+_Pendings: TypeAlias = list[so.Pending]
+
+
+@final
+class Store:
+    """See :class:`saga_overlay.Store`. Safe to share between threads."""
+
+    def __init__(self, portal: Portal, store: so.Store) -> None:
+        self._portal, self._call, self._store = portal, portal.call, store
+
+    @property
+    def location(self) -> str:
+        return self._store.location
+
+    @property
+    def capabilities(self) -> so.Capabilities:
+        return self._store.capabilities
+
+    def register(self, step: so.Step, *, deps: Any = None) -> None:
+        self._store.register(step, deps=deps)
+
+    @contextlib.contextmanager
+    def transaction(
+        self,
+        *,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> Iterator[Transaction]:
+        block = self._store.transaction(
+            label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
+        )
+        with self._portal.enter(block) as tx:
+            yield Transaction(self._portal, tx)
+
+    def run(
+        self,
+        fn: Callable[[Transaction], _T],
+        /,
+        *,
+        retries: int = 10,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> _T:
+        """``fn`` runs in the calling thread."""
+        if inspect.iscoroutinefunction(fn):
+            raise so.InvalidInputError("run() here takes a plain function, not an async one")
+        attempts = Retries(retries)
+        while True:
+            block = self._store._transaction(
+                attempts,
+                label=label,
+                undoable=undoable,
+                wait_timeout=wait_timeout,
+                on_event=on_event,
+            )
+            try:
+                with self._portal.enter(block) as tx:
+                    return fn(Transaction(self._portal, tx))
+            except Exception as error:
+                time.sleep(attempts.pause_after(error))
+
+    def read(self, path: PathArg) -> bytes:
+        return self._call(self._store.read, path)
+
+    def stat(self, path: PathArg) -> so.FileInfo:
+        return self._call(self._store.stat, path)
+
+    def list(self, prefix: PathArg = "") -> _Paths:
+        return self._call(self._store.list, prefix)
+
+    def pending(self) -> _Pendings:
+        return self._call(self._store.pending)
+
+    def recover(
+        self, id: str | None = None, *, resolve: Resolve | None = None, on_event: OnEvent = None
+    ) -> so.RecoveryReport:
+        return self._call(self._store.recover, id, resolve=resolve, on_event=on_event)
+
+    def close(self) -> None:
+        self._call(self._store.aclose)
+
+
+@contextlib.contextmanager
+def open_store(target: SyncTarget, **options: Unpack[StoreOptions]) -> Iterator[Store]:
+    """See :func:`saga_overlay.open_store`."""
+    with reach(target) as (portal, inner), portal.enter(so.open_store(inner, **options)) as store:
+        yield Store(portal, store)
+
+
+@contextlib.contextmanager
+def transaction(
+    target: SyncTarget,
+    *,
+    label: str | None = None,
+    undoable: bool = False,
+    wait_timeout: float = 60.0,
+    on_event: OnEvent = None,
+    **options: Unpack[StoreOptions],
+) -> Iterator[Transaction]:
+    """See :func:`saga_overlay.transaction`."""
+    check_transaction_options(label, wait_timeout, on_event)
+    with (
+        open_store(target, **options) as store,
+        store.transaction(
+            label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
+        ) as tx,
+    ):
+        yield tx
+
+
+@contextlib.contextmanager
+def reach(target: SyncTarget) -> Iterator[tuple[Portal, Target]]:
+    """An open store is used on its own event loop."""
+    if isinstance(target, Store):
+        yield target._portal, target._store
+    elif isinstance(target, so.Store):
+        raise so.InvalidInputError("an async Store belongs to its event loop; pass its location")
+    else:
+        with open_portal() as portal:
+            yield portal, target

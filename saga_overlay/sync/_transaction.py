@@ -1,0 +1,159 @@
+"""The blocking transaction and its handles."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, final, overload
+
+import saga_overlay as so
+from saga_overlay._api.files import Expect
+from saga_overlay._api.portal import Portal, iterate
+from saga_overlay._api.streams import Bytes
+from saga_overlay._model.paths import PathArg
+from saga_overlay._overlay.layout import Into
+
+_Data: TypeAlias = Bytes | os.PathLike[str] | Iterable[bytes]
+_Paths: TypeAlias = list[str]
+
+
+@final
+class Reader:
+    """See :class:`saga_overlay.Reader`."""
+
+    def __init__(self, portal: Portal, reader: so.Reader) -> None:
+        self._call, self._reader = portal.call, reader
+
+    def read(self, size: int = -1) -> bytes:
+        return self._call(self._reader.read, size)
+
+    def readline(self) -> bytes:
+        return self._call(self._reader.readline)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._call(self._reader.seek, offset, whence)
+
+    def tell(self) -> int:
+        return self._call(self._reader.tell)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.readline, b"")
+
+
+@final
+class Writer:
+    """See :class:`saga_overlay.Writer`."""
+
+    def __init__(self, portal: Portal, writer: so.Writer) -> None:
+        self._call, self._writer = portal.call, writer
+
+    def write(self, data: Bytes) -> int:
+        return self._call(self._writer.write, data)
+
+
+@final
+class Transaction:
+    """See :class:`saga_overlay.Transaction`. ``data`` may also be a plain iterable of bytes."""
+
+    def __init__(self, portal: Portal, tx: so.Transaction) -> None:
+        self._portal, self._call, self._tx = portal, portal.call, tx
+        # A new thread does not inherit a savepoint, so joining one inside it would hang for ever.
+        tx._gate.patience = tx._driver.wait_timeout
+
+    @property
+    def id(self) -> str:
+        return self._tx.id
+
+    @property
+    def result(self) -> so.Commit | None:
+        return self._tx.result
+
+    def read(self, path: PathArg) -> bytes:
+        return self._call(self._tx.read, path)
+
+    def read_text(self, path: PathArg, *, encoding: str = "utf-8") -> str:
+        return self._call(self._tx.read_text, path, encoding=encoding)
+
+    def stat(self, path: PathArg) -> so.FileInfo:
+        return self._call(self._tx.stat, path)
+
+    def exists(self, path: PathArg) -> bool:
+        return self._call(self._tx.exists, path)
+
+    def list(self, prefix: PathArg = "") -> _Paths:
+        return self._call(self._tx.list, prefix)
+
+    def write(
+        self, path: PathArg, data: _Data, *, expect: Expect = None, mode: int | None = None
+    ) -> None:
+        self._call(self._tx.write, path, iterate(data), expect=expect, mode=mode)
+
+    def append(self, path: PathArg, data: _Data) -> None:
+        self._call(self._tx.append, path, iterate(data))
+
+    def delete(
+        self,
+        path: PathArg,
+        *,
+        expect: Expect = None,
+        recursive: bool = False,
+        missing_ok: bool = False,
+    ) -> None:
+        self._call(self._tx.delete, path, expect=expect, recursive=recursive, missing_ok=missing_ok)
+
+    def move(self, src: PathArg, dst: PathArg, *, overwrite: bool = False) -> None:
+        self._call(self._tx.move, src, dst, overwrite=overwrite)
+
+    @overload
+    def open(self, path: PathArg, mode: Literal["rb"] = "rb") -> AbstractContextManager[Reader]: ...
+    @overload
+    def open(self, path: PathArg, mode: Literal["wb"]) -> AbstractContextManager[Writer]: ...
+    def open(self, path: PathArg, mode: Any = "rb") -> AbstractContextManager[Reader | Writer]:
+        return self._stream(path, mode)
+
+    def stage_file(self, path: PathArg) -> AbstractContextManager[Path]:
+        return self._portal.enter(self._tx.stage_file(path))
+
+    def stage_dir(self, prefix: PathArg) -> AbstractContextManager[Path]:
+        return self._portal.enter(self._tx.stage_dir(prefix))
+
+    def savepoint(self) -> AbstractContextManager[None]:
+        return self._portal.enter(self._tx.savepoint())
+
+    def publish(self) -> None:
+        self._call(self._tx.publish)
+
+    def rollback(self) -> None:
+        self._call(self._tx.rollback)
+
+    def step(self, step: so.Step, args: Any = None, /) -> Any:
+        return self._call(self._tx.step, step, args)
+
+    def commit_with(self, step: so.Step, args: Any = None, /) -> Any:
+        return self._call(self._tx.commit_with, step, args)
+
+    def apply_overlay(
+        self,
+        source: PathArg,
+        *,
+        into: Into = "",
+        prune: bool = False,
+        exclude: str | Iterable[str] = (),
+        expect_digest: str | None = None,
+    ) -> str:
+        return self._call(
+            self._tx.apply_overlay,
+            source,
+            into=into,
+            prune=prune,
+            exclude=exclude,
+            expect_digest=expect_digest,
+        )
+
+    @contextlib.contextmanager
+    def _stream(self, path: PathArg, mode: Any) -> Iterator[Reader | Writer]:
+        with self._portal.enter(self._tx.open(path, mode)) as file:
+            yield Reader(self._portal, file) if mode == "rb" else Writer(self._portal, file)
