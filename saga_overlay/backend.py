@@ -43,11 +43,14 @@ __all__ = [
     "MISSING",
     "STATE_DIRECTORY",
     "Action",
+    "Archive",
+    "Attic",
     "Backend",
     "Capabilities",
     "Claimant",
     "ConflictError",
     "ConflictReason",
+    "Copy",
     "Entry",
     "InvalidInputError",
     "Journal",
@@ -58,7 +61,9 @@ __all__ = [
     "Observation",
     "OpenOptions",
     "Operation",
+    "PrivateStateError",
     "RefusedError",
+    "Remnant",
     "SagaError",
     "Session",
     "Staging",
@@ -163,6 +168,8 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
     keep_time: bool = False
     mode: int | None = None
     executable: bool | None = None
+    #: A transaction in the history, and the operation whose backup gives the metadata instead.
+    revives: tuple[str, Operation] | None = None
 
 
 class Observation(Struct, frozen=True, kw_only=True):
@@ -207,6 +214,39 @@ class Journal(Struct, frozen=True, kw_only=True):
     copied: bool = False
 
 
+class Archive(Struct, frozen=True, kw_only=True):
+    """What to keep of a committed transaction: an entry, and the backups of some operations."""
+
+    #: The transaction's id, a dot and some digits.
+    name: str
+    entry: bytes
+    operations: Sequence[Operation]
+
+
+class Remnant(Struct, frozen=True, kw_only=True):
+    """Something that a transaction has left, other than its history."""
+
+    id: str
+    #: Versions that lost a conflict, as opposed to litter.
+    kept: bool
+    #: When it was left, in seconds since the epoch.
+    time: float
+
+
+class Copy(Struct, frozen=True, kw_only=True, gc=False):
+    """A file's content, and the backend's own proof of which write it came from."""
+
+    data: bytes
+    stamp: object
+
+
+class PrivateStateError(StorageError):
+    """This user may see which transactions exist, but nothing of what they do."""
+
+    #: Those that may have changed files, and have not finished.
+    publishing: Sequence[str] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class OpenOptions:
     """The second argument of a backend's entry point; the first is the path or URL."""
@@ -218,6 +258,29 @@ class OpenOptions:
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
+class Attic(abc.ABC):
+    """What finished transactions have left. The engine spares those that are pending."""
+
+    @abc.abstractmethod
+    def history(self) -> list[str]:
+        """The name of each :class:`Archive`."""
+
+    @abc.abstractmethod
+    def entry(self, name: str) -> bytes | None:
+        """An archive's entry, unless it is gone."""
+
+    @abc.abstractmethod
+    def forget(self, name: str) -> None:
+        """Delete an archive's entry, and after it the backups."""
+
+    @abc.abstractmethod
+    def remnants(self) -> list[Remnant]: ...
+
+    @abc.abstractmethod
+    def remove(self, remnant: Remnant) -> None:
+        """Delete it. It may be gone already."""
+
+
 class Backend(abc.ABC):
     """A root in some storage. The paths it is given are checked and in normal form."""
 
@@ -227,6 +290,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def location(self) -> str:
         """The path or URL that opens this root again, without credentials."""
+
+    @property
+    @abc.abstractmethod
+    def attic(self) -> Attic: ...
 
     @property
     def local_root(self) -> Path | None:
@@ -264,6 +331,42 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def open(self, path: str) -> BinaryIO | Kind:
         """A seekable reader, or what is there instead of a file."""
+
+    @abc.abstractmethod
+    def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
+        """A seekable reader for what a replace or delete displaced, pending or in the history."""
+
+    def capture(self, prefix: str, earlier: Mapping[str, Copy]) -> dict[str, Copy]:
+        """The files below a directory. One of ``earlier`` may be reused if it is unchanged.
+
+        As written, this and :meth:`changed` need a version that no later write has again.
+        """
+        copies = {}
+        for path, stamp in self._stamps(prefix).items():
+            if (old := earlier.get(path)) is not None and old.stamp == stamp:
+                copies[path] = old
+            elif not isinstance(file := self.open(path), Kind):
+                with file:
+                    data = file.read()
+                copies[path] = Copy(data=data, stamp=stamp if len(data) == stamp.size else None)
+        return copies
+
+    def changed(
+        self, prefix: str, copies: Mapping[str, Copy], ignore: Collection[str]
+    ) -> list[str]:
+        """Some of the files that have been written, made or deleted since they were captured."""
+        stamps = self._stamps(prefix)
+        return [
+            path
+            for path in {*stamps, *copies}
+            if path not in ignore
+            and (path not in copies or path not in stamps or copies[path].stamp != stamps[path])
+        ]
+
+    def _stamps(self, prefix: str) -> dict[str, Entry]:
+        files = [path for path, kind in self.scan(prefix).items() if kind is Kind.FILE]
+        found = self.inspect(files, digest=False)
+        return {path: entry for path, entry in found.items() if entry.kind is Kind.FILE}
 
     @abc.abstractmethod
     def begin(self, id: str) -> Session:
@@ -374,9 +477,12 @@ class Session(abc.ABC):
         """Make all reverts durable, also those of an earlier owner that were observed."""
 
     @abc.abstractmethod
-    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
-        """Delete the slots, artifact, journal, decision and claim, in that order.
+    def finish(
+        self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
+    ) -> list[Kept]:
+        """Store the archive, and then delete the rest, in an order that a crash cannot spoil.
 
+        An abort's journal must not outlast its claim or any backup, nor a commit's its verdict.
         A slot that holds displaced content which the journal does not describe is kept.
         """
 

@@ -8,7 +8,9 @@ from tests.support.mounts import Mounts
 from tests.support.storages import make_storage
 from tests.support.trees import Disk
 
-pytest.register_assert_rewrite("tests.support.bank", "tests.support.scenario")
+pytest.register_assert_rewrite(
+    "tests.support.bank", "tests.support.scenario", "tests.support.scripts"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +20,8 @@ from msgspec.structs import replace
 from saga_overlay.backend import (
     MISSING,
     Action,
+    Archive,
+    Attic,
     Backend,
     Capabilities,
     Claimant,
@@ -32,6 +36,7 @@ from saga_overlay.backend import (
     Observation,
     OpenOptions,
     Operation,
+    Remnant,
     Session,
     Staging,
     Tick,
@@ -63,10 +68,17 @@ class _File:
 
     data: bytes
     mode: int = 0o644
+    serial: int = field(default_factory=itertools.count().__next__)
 
     def entry(self) -> Entry:
         sha256 = hashlib.sha256(self.data).hexdigest()
-        return Entry(kind=Kind.FILE, size=len(self.data), sha256=sha256, mode=self.mode)
+        return Entry(
+            kind=Kind.FILE,
+            size=len(self.data),
+            sha256=sha256,
+            mode=self.mode,
+            version=str(self.serial),
+        )
 
 
 @dataclass
@@ -97,8 +109,9 @@ class MemoryBackend(Backend):
         self._files: dict[str, _File] = {}
         self._below: Counter[str] = Counter()
         self._transactions: dict[str, _State] = {}
+        self._attic = _Attic()
         #: The versions that lost a conflict, by the location that the report gave.
-        self.kept: dict[str, bytes] = {}
+        self.kept = self._attic.kept
         for path, data in (files or {}).items():
             self.put(path, data)
 
@@ -115,6 +128,10 @@ class MemoryBackend(Backend):
     @property
     def location(self) -> str:
         return f"saga-memory://{self._name}"
+
+    @property
+    def attic(self) -> Attic:
+        return self._attic
 
     def inspect(
         self,
@@ -144,6 +161,13 @@ class MemoryBackend(Backend):
         with self._lock:
             file = self._files.get(path)
             return self._entry(path).kind if file is None else io.BytesIO(file.data)
+
+    def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
+        with self._lock:
+            state = self._transactions.get(id)
+            backups = state.displaced if state else self._attic.backups.get(id, {})
+            file = backups.get(operation.slot)
+        return None if file is None else io.BytesIO(file.data)
 
     def begin(self, id: str) -> Session:
         with self._lock:
@@ -194,6 +218,35 @@ class MemoryBackend(Backend):
             self._below[parent] += change
         if file is not None:
             self._files[path] = file
+
+
+class _Attic(Attic):
+    def __init__(self) -> None:
+        self.entries: dict[str, bytes] = {}
+        self.backups: dict[str, dict[int, _File | None]] = {}
+        self.kept: dict[str, bytes] = {}
+        self._kept_at: dict[str, float] = {}
+
+    def keep(self, id: str, location: str, data: bytes) -> None:
+        self.kept[location], self._kept_at[id] = data, time.time()
+
+    def history(self) -> list[str]:
+        return list(self.entries)
+
+    def entry(self, name: str) -> bytes | None:
+        return self.entries.get(name)
+
+    def forget(self, name: str) -> None:
+        self.entries.pop(name, None)
+        self.backups.pop(name.partition(".")[0], None)
+
+    def remnants(self) -> list[Remnant]:
+        return [Remnant(id=id, kept=True, time=when) for id, when in self._kept_at.copy().items()]
+
+    def remove(self, remnant: Remnant) -> None:
+        self._kept_at.pop(remnant.id, None)
+        for location in [location for location in list(self.kept) if remnant.id in location]:
+            self.kept.pop(location, None)
 
 
 class _Slot(io.BytesIO):
@@ -290,20 +343,28 @@ class _Session(Session):
         if loser is None:
             return None
         location = self._backend._private(self._id, f"kept/{operation.slot}")
-        self._backend.kept[location] = loser.data
+        self._backend._attic.keep(self._id, location, loser.data)
         return Kept(path=operation.path, location=location)
 
     def flush(self) -> None:
         """There is nowhere to flush to."""
 
-    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
+    def finish(
+        self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
+    ) -> list[Kept]:
         with self._backend._lock:
+            if archive is not None:
+                attic, displaced = self._backend._attic, self._state.displaced
+                attic.backups[self._id] = {
+                    o.slot: displaced.get(o.slot) for o in archive.operations
+                }
+                attic.entries[archive.name] = archive.entry
             self._backend._transactions.pop(self._id, None)
         return []
 
     def set_aside(self) -> Kept:
         location = self._backend._private(self._id, "kept/journal")
-        self._backend.kept[location] = b"\n".join(self._state.records)
+        self._backend._attic.keep(self._id, location, b"\n".join(self._state.records))
         self.finish((), committed=False)
         return Kept(path=".saga", location=location)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar, final, get_args
 
 import anyio
@@ -13,16 +14,28 @@ import anyio
 from saga_overlay._api.files import file_info, file_names
 from saga_overlay._api.retries import Retries
 from saga_overlay._api.transaction import Transaction
+from saga_overlay._engine.chronicle import Chronicle
 from saga_overlay._engine.content import require_file
 from saga_overlay._engine.driver import Driver, Site
 from saga_overlay._engine.interrupts import io, io_regardless
+from saga_overlay._engine.monitor import log
+from saga_overlay._engine.snapshot import snapshot
+from saga_overlay._engine.undo import stage_undo
 from saga_overlay._model import limits
-from saga_overlay._model.errors import InvalidInputError, TransactionClosedError, UnsupportedError
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    NotFoundError,
+    SagaError,
+    TransactionClosedError,
+    UnsupportedError,
+)
 from saga_overlay._model.paths import PathArg, check_path, check_prefix
 from saga_overlay._model.results import (
     Capabilities,
+    Commit,
     Event,
     FileInfo,
+    GcReport,
     Pending,
     RecoveryReport,
     Resolve,
@@ -35,6 +48,7 @@ OnEvent: TypeAlias = Callable[[Event], object] | None
 
 _T = TypeVar("_T")
 _Paths: TypeAlias = list[str]
+_Commits: TypeAlias = list[Commit]
 _Pendings: TypeAlias = list[Pending]
 
 
@@ -142,6 +156,66 @@ class Store:
         self._check()
         return await io(lambda: file_names(self._backend.scan(name)))
 
+    async def snapshot(
+        self, prefix: PathArg = "", *, wait_timeout: float = 60.0
+    ) -> Mapping[str, bytes]:
+        """The files below a directory in one committed state, never a mix. It only reads."""
+        name = check_prefix(prefix)
+        self._check()
+        check_transaction_options(None, wait_timeout, None)
+        return await snapshot(self._site.recoverer, name, wait_timeout)
+
+    async def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
+        """The undoable transactions that changed something below a directory, newest first."""
+        name = check_prefix(prefix)
+        self._check()
+        _check_count(limit, "limit")
+        return await io(lambda: Chronicle(self._backend).commits(name, limit))
+
+    async def undo(
+        self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None
+    ) -> Commit:
+        """Change back what a transaction in the history did, unless its files have changed since.
+
+        The undo is an undoable transaction of its own.
+        """
+        self._check("undo")
+        if not isinstance(id, str):
+            raise InvalidInputError(f"id must be a transaction's id, not {type(id).__name__}")
+        id, recoverer = id.strip().lower(), self._site.recoverer
+        try:
+            entry = await io(lambda: Chronicle(self._backend).find(id))
+        except NotFoundError:
+            # It may have died between its commit and its history.
+            claimants = [c for c in await io(self._backend.claimants) if c.id == id]
+            ended = [c for c in await recoverer.watch(claimants, on_event) if not c.live]
+            if not claimants or (ended and not await recoverer.clear(id)):
+                raise
+            entry = await io(lambda: Chronicle(self._backend).find(id))
+        async with self.transaction(
+            label=f"undo {id}", undoable=True, wait_timeout=wait_timeout, on_event=on_event
+        ) as tx:
+            tx._driver.undoes = id
+            await stage_undo(tx._driver, entry)
+        assert tx.result is not None
+        return tx.result
+
+    async def gc(
+        self, *, older_than: float | timedelta | None = None, keep_last: int | None = None
+    ) -> GcReport:
+        """Delete kept versions and litter, and the history that no given limit protects.
+
+        With neither limit all history stays. Nothing of a pending transaction is touched.
+        """
+        self._check("collect garbage")
+        _check_count(keep_last, "keep_last")
+        age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        if age is not None and not (type(age) in (int, float) and age >= 0):
+            raise InvalidInputError(
+                f"older_than must be seconds or a timedelta, 0 or more, not {older_than!r}"
+            )
+        return await io(lambda: Chronicle(self._backend).collect(age, keep_last))
+
     async def pending(self) -> _Pendings:
         """The transactions that have not finished, oldest first. Changes nothing.
 
@@ -163,9 +237,6 @@ class Store:
             raise InvalidInputError(f"resolve must be 'keep-current' or 'restore', not {resolve!r}")
         return await self._site.recoverer.recover(id, resolve, on_event)
 
-    async def _trim_applies(self, keep: int) -> None:
-        """Drop the history of all but the latest overlays and their undos. It only warns."""
-
     async def aclose(self) -> None:
         """Roll back the transactions that are still open, and let go of the storage."""
         self._closed = True
@@ -176,6 +247,13 @@ class Store:
                 stack.push_async_callback(
                     tx._abandon, TransactionClosedError("its store was closed")
                 )
+
+    async def _trim_applies(self, keep: int) -> None:
+        """Drop the history of all but the latest overlays. A failure is only a warning."""
+        try:
+            await io(lambda: Chronicle(self._backend).trim_applies(keep))
+        except SagaError as error:
+            log.warning("cannot trim the history; the next apply will: %s", error)
 
     @contextlib.asynccontextmanager
     async def _transaction(
@@ -225,6 +303,11 @@ def check_transaction_options(label: object, wait_timeout: object, on_event: obj
     if not (isinstance(wait_timeout, int | float) and wait_timeout >= 0):
         raise InvalidInputError(f"wait_timeout must be seconds, 0 or more, not {wait_timeout!r}")
     _check_on_event(on_event)
+
+
+def _check_count(count: object, name: str) -> None:
+    if count is not None and not (type(count) is int and count >= 0):
+        raise InvalidInputError(f"{name} must be a whole number, 0 or more, not {count!r}")
 
 
 def _check_on_event(on_event: object) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any, Literal, final
+from typing import Any, final
 
 import anyio
 
@@ -21,19 +21,12 @@ from saga_overlay._model.errors import (
     RecoveryRequiredError,
     TransactionClosedError,
 )
-from saga_overlay._model.results import Change, Commit, Phase
+from saga_overlay._model.results import Commit, Phase
 from saga_overlay._model.steps import Step
-from saga_overlay.backend import Action, Operation
+from saga_overlay._protocol.history import changes_of, time_of
 
 #: The turns that the running task is inside, as it is in a step's callback.
 _turns: ContextVar[tuple[_Turn, ...]] = ContextVar("turns", default=())
-
-_KINDS: dict[Action, Literal["add", "modify", "append", "delete"]] = {
-    Action.CREATE: "add",
-    Action.REPLACE: "modify",
-    Action.APPEND: "append",
-    Action.DELETE: "delete",
-}
 
 
 class _Turn:
@@ -201,16 +194,17 @@ class Transaction(OverlayFiles):
     def _report(self, *, committed: bool) -> None:
         self._ended = True
         if committed:
-            operations = self._driver.saga.history.operations
+            history = self._driver.saga.history
             digest, skipped, unchanged = self._workspace.overlay
             self._result = Commit(
                 id=self.id,
                 label=self._driver.label,
-                time=datetime.now(UTC),
-                changes=tuple(_change(op) for op in operations if op.action in _KINDS),
+                time=time_of(history.note.time) if history.note else datetime.now(UTC),
+                changes=changes_of(history.operations),
                 digest=digest,
                 skipped=skipped,
                 unchanged=unchanged,
+                undoes=self._driver.undoes,
             )
         self._driver.monitor.emit(
             Phase.COMMITTED if committed else Phase.ROLLED_BACK, commit=self._result
@@ -224,18 +218,6 @@ class Transaction(OverlayFiles):
     def _refuse_in_step(self, what: str) -> None:
         if self._turn in _turns.get():
             raise InvalidInputError(f"cannot {what} from inside a step; return from the step first")
-
-
-def _change(operation: Operation) -> Change:
-    before, after = operation.before, operation.after
-    appended = operation.action is Action.APPEND
-    return Change(
-        path=operation.path,
-        kind=_KINDS[operation.action],
-        size=None if after.sha256 is None else after.size + appended * before.size,
-        sha256=None if appended else after.sha256,
-        base_sha256=before.sha256,
-    )
 
 
 def _contains(raised: BaseException | None, error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from saga_overlay._engine import artifacts
 from saga_overlay._model import limits
 from saga_overlay._model.paths import STATE_DIRECTORY
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _REMOTE_ARTIFACT = re.compile(r"(.+://.*)/\.saga/recovery/([0-9a-f]+)\.json", re.DOTALL)
 
 
@@ -30,6 +31,16 @@ def storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:
             with contextlib.suppress(ValueError):
                 options[key] = json.loads(value)
     return options
+
+
+def age(text: str | None) -> float | None:
+    """Seconds. A number without a unit could mean seconds or days, so only 0 may lack one."""
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])|0", text.strip().lower())
+    if found is None:
+        raise so.InvalidInputError(f"--older-than takes an age such as 30m or 7d, not {text!r}")
+    return float(found[1]) * _SECONDS[found[2]] if found[1] else 0.0
 
 
 def steps(names: Iterable[str] | None) -> list[so.Step]:

@@ -8,7 +8,7 @@ import typer
 
 import saga_overlay as so
 from saga_overlay._cli import arguments, overlays, reports
-from saga_overlay._cli.options import Json, StorageOption, Target
+from saga_overlay._cli.options import Json, Lease, StorageOption, Target
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._engine.interrupts import io
@@ -109,6 +109,75 @@ def recover(
                     if not results and store is stores[-1][0]:
                         raise
         return reports.recovered(results)
+
+    return execute(command, as_json)
+
+
+@app.command()
+def history(
+    target: Target,
+    prefix: Annotated[
+        str, typer.Option("--prefix", metavar="PREFIX", help="Only what changed files below it.")
+    ] = "",
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only the latest.")] = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """List the transactions that can be undone, newest first."""
+
+    async def command(run: Run) -> Report:
+        options = arguments.storage_options(storage_option)
+        async with so.open_store(target, storage_options=options, read_only=True) as store:
+            return reports.history(await store.history(prefix, limit=limit), store.location)
+
+    return execute(command, as_json)
+
+
+@app.command()
+def undo(
+    target: Target,
+    id: Annotated[str, typer.Option("--id", metavar="ID", help="From apply, or from history.")],
+    lease: Lease = 15.0,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Change back what a transaction did, unless its files have changed since."""
+
+    async def command(run: Run) -> Report:
+        def on_event(event: so.Event) -> None:
+            run.on_event(event)
+            if event.commit is not None:
+                run.report = reports.undone(event.commit, store.location)
+
+        options = arguments.storage_options(storage_option)
+        async with so.open_store(
+            target, storage_options=options, create=False, lease=lease
+        ) as store:
+            return reports.undone(await store.undo(id, on_event=on_event), store.location)
+
+    return execute(command, as_json)
+
+
+@app.command()
+def gc(
+    target: Target,
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Spare what is younger, such as 90s, 30m, 12h or 7d."),
+    ] = None,
+    keep_last: Annotated[
+        int | None, typer.Option(metavar="N", help="Spare the latest history entries.")
+    ] = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Delete kept versions and litter. With a limit, also the history that it does not spare."""
+
+    async def command(run: Run) -> Report:
+        options, age = arguments.storage_options(storage_option), arguments.age(older_than)
+        async with so.open_store(target, storage_options=options, create=False) as store:
+            report = await store.gc(older_than=age, keep_last=keep_last)
+            return reports.collected(report, (age, keep_last) != (None, None), store.location)
 
     return execute(command, as_json)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
@@ -81,6 +82,33 @@ def recovered(reports: Sequence[so.RecoveryReport]) -> Report:
     )
 
 
+def history(commits: Sequence[so.Commit], store: str) -> Report:
+    lines = [
+        f"{commit.id}  {commit.time.astimezone():%Y-%m-%d %H:%M:%S %z}  {_summary(commit)}"
+        + (f"  {commit.label}" if commit.label else "")
+        for commit in commits
+    ]
+    return Report(lines or [f"{store}: no history"], {"store": store, "history": commits})
+
+
+def undone(commit: so.Commit, store: str) -> Report:
+    redo = shlex.join(["saga-overlay", "undo", store, "--id", commit.id])
+    lines = [f"{store}: undid {commit.undoes}: {_summary(commit)}"]
+    if commit.changes:
+        lines.append(f"undo this with: {redo}")
+    return Report(lines, {"store": store, "commit": commit}, changes_files=True)
+
+
+def collected(report: so.GcReport, limited: bool, store: str) -> Report:
+    lines = [
+        f"{store}: removed the history of {count(len(report.history), 'transaction')}, the kept "
+        f"versions of {len(report.kept):,} and the leftovers of {len(report.leftovers):,}"
+    ]
+    if not limited:
+        lines.append("to remove history, give --keep-last or --older-than")
+    return Report(lines, {"store": store, **dataclasses.asdict(report)}, changes_files=True)
+
+
 def diagnosis(
     capabilities: so.Capabilities, notes: Sequence[str], pending: Sequence[so.Pending], store: str
 ) -> Report:
@@ -93,6 +121,13 @@ def diagnosis(
     lines += status(pending, store).lines
     fields = {"store": store, "capabilities": capabilities, "notes": notes, "pending": pending}
     return Report(lines, fields)
+
+
+def _summary(commit: so.Commit) -> str:
+    kinds = Counter(change.kind for change in commit.changes)
+    words = {"add": "added", "modify": "modified", "append": "appended to", "delete": "deleted"}
+    told = [f"{number:,} {words[kind]}" for kind, number in sorted(kinds.items())]
+    return ", ".join(told) or "no files changed"
 
 
 def _pending(item: so.Pending) -> list[str]:

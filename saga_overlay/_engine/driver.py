@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import random
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
@@ -30,7 +31,7 @@ from saga_overlay._model.errors import (
 from saga_overlay._model.results import Event, Failure, Phase
 from saga_overlay._model.steps import Step
 from saga_overlay._protocol.claims import Footprint, Move, Obstacle
-from saga_overlay._protocol.records import StepCompleted, StepStarted
+from saga_overlay._protocol.records import Note, StepCompleted, StepStarted
 from saga_overlay.backend import Claimant, Verdict
 
 _T = TypeVar("_T")
@@ -64,6 +65,7 @@ class Driver:
         self.workspace = Workspace()
         self.label: str | None = None
         self.undoable = False
+        self.undoes: str | None = None
         self._site = site
         self._on_event = on_event
         self.wait_timeout = wait_timeout
@@ -128,7 +130,11 @@ class Driver:
         await self._claimed(self.workspace.footprint(), work)
 
     async def commit(self) -> None:
-        await self.publish(self.saga.commit)
+        def commit() -> None:
+            self._note()
+            self.saga.commit()
+
+        await self.publish(commit)
 
     async def start(self, step: Step, args: str, *, final: bool) -> None:
         """Publish, and journal a step. A ``final`` one is also given the decision."""
@@ -142,6 +148,7 @@ class Driver:
         def log_step() -> None:
             self.saga.log(record)
             if final:
+                self._note()
                 self.saga.decide(Verdict.ASK)
 
         await self.publish(log_step)
@@ -207,6 +214,20 @@ class Driver:
         if self._lapse is not None:
             self._lapse[0].cancel()
         self._site.turnstile.leave(self.id)
+
+    def _note(self) -> None:
+        if self.undoable and self.saga.history.operations:
+            digest, skipped, unchanged = self.workspace.overlay
+            self.saga.log(
+                Note(
+                    time=time.time_ns() // 1000,
+                    label=self.label,
+                    digest=digest,
+                    skipped=skipped,
+                    unchanged=unchanged,
+                    undoes=self.undoes,
+                )
+            )
 
     async def _claimed(self, wanted: Footprint, work: Callable[[], None]) -> None:
         """Do ``work`` under a claim on ``wanted``, in the same thread hop that wins the claim."""

@@ -154,7 +154,9 @@ class Planner:
         for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
             if entry.kind is Kind.MISSING or parent in gone:
                 yield replace(
-                    self._bare(Action.MKDIR, parent, after=_DIRECTORY), like=made.get(parent)
+                    self._bare(Action.MKDIR, parent, after=_DIRECTORY),
+                    like=made.get(parent),
+                    revives=self.staged.revived.get(parent),
                 )
             elif entry.kind is not Kind.DIRECTORY:
                 raise _not_a_directory(parent)
@@ -197,6 +199,7 @@ class Planner:
             keep_time=moved and draft.chain is None,
             mode=draft.mode,
             executable=draft.executable,
+            revives=self.staged.revived.get(path),
         )
 
     def _content(self, path: str, base: str | None, parts: list[Part]) -> Part:

@@ -17,6 +17,7 @@ from saga_overlay._engine.settlement import Outcome, Settlement, release
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
+    InDoubtError,
     JournalError,
     NotFoundError,
     RecoveryRequiredError,
@@ -167,13 +168,13 @@ class Recoverer:
         resolve: Resolve | None,
     ) -> Outcome:
         def read() -> tuple[Journal, History, Recovery | None]:
-            journal, history = self._read(id)
+            journal, history = self.read(id)
             if journal.copied and not explicit:
                 raise _CopiedError("it was copied here from somewhere else")
             if not journal.verdicts:
                 # An owner that only seemed dead may have logged more until this verdict stood.
                 session.decide(0, Verdict.ABORT)
-                journal, history = self._read(id)
+                journal, history = self.read(id)
             return journal, history, artifacts.load(id, self.backend)
 
         journal, history, artifact = await shield.io(read)
@@ -195,19 +196,34 @@ class Recoverer:
             landed=verdicts[1] is Verdict.COMMIT if len(verdicts) > 1 else None,
         )
 
-    def _read(self, id: str) -> tuple[Journal, History]:
+    def read(self, id: str) -> tuple[Journal, History]:
         journal = self.backend.journal(id)
         history = History(records.decode_records(journal.records))
         if not machine.is_possible(journal.verdicts, history):
             raise JournalError("its decisions make no sense")
         return journal, history
 
+    def stuck(self, claimant: Claimant, why: str) -> RecoveryRequiredError:
+        """The error for a reader that a dead transaction leaves without an answer. Blocks."""
+        pending, store = self._describe(claimant), self.backend.location
+        in_doubt = pending.state == "in-doubt"
+        recovery = pending.recovery or Recovery(
+            format=artifacts.FORMAT,
+            transaction_id=claimant.id,
+            transaction_state="in-doubt" if in_doubt else "rollback-incomplete",
+            store=store,
+            command=artifacts.command(store, claimant.id),
+            failure=Failure(type="Interrupted", message=why),
+        )
+        error = InDoubtError if in_doubt else RecoveryRequiredError
+        return error(f"transaction {claimant.id} hides what is committed", recovery)
+
     def _describe(self, claimant: Claimant) -> Pending:
         id, paths = claimant.id, Footprint.of(claimant).paths
         if claimant.live:
             return Pending(id=id, state="active", paths=paths)
         try:
-            journal, history = self._read(id)
+            journal, history = self.read(id)
         except JournalError as error:
             return Pending(id=id, state="damaged", paths=paths, recovery=self._refusal(id, error))
         state, recovery = (

@@ -210,10 +210,11 @@ class Saga:
         return find_obstacle(self.id, wanted, others)
 
     def _sweep(self, id: str) -> None:
-        """One that died before it claimed anything is in nobody's way, so nobody recovers it."""
+        """One that died before or after it had claims is in nobody's way, so nobody recovers it."""
         with contextlib.suppress(Exception):
             if session := self.backend.adopt(id):
                 with contextlib.closing(session):
                     journal = self.backend.journal(id)
-                    if not (journal.records or journal.copied):
-                        session.finish((), committed=False)
+                    committed = Verdict.COMMIT in journal.verdicts
+                    if (committed or not journal.records) and not journal.copied:
+                        session.finish((), committed=committed)

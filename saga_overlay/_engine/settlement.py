@@ -20,6 +20,7 @@ from saga_overlay._model.errors import RefusedError, redact
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Backup, Failure, Kept, Phase, Recovery, Resolve, StuckState
 from saga_overlay._protocol import records
+from saga_overlay._protocol.history import archive_of
 from saga_overlay._protocol.machine import History, Remedy, StepRun, lookalikes, remedy
 from saga_overlay._protocol.records import Batch, StepCompensated
 from saga_overlay.backend import (
@@ -61,7 +62,8 @@ class Outcome:
 def clean_up(id: str, session: Session, history: History, *, committed: bool) -> Outcome:
     """Delete what a settled transaction no longer needs. A failure is only a warning."""
     try:
-        kept = session.finish(history.operations, committed=committed)
+        archive = archive_of(id, history) if committed else None
+        kept = session.finish(history.operations, committed=committed, archive=archive)
     except Exception as error:
         log.warning(
             "transaction %s has ended, but its cleanup failed; the next recovery finishes it: %s",

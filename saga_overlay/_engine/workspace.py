@@ -64,12 +64,20 @@ class Staged:
     made: dict[str, str] = field(default_factory=dict)
     #: How many drafts lie below each directory, and how many of ``made`` at or below it.
     below: Counter[str] = field(default_factory=Counter)
+    #: Paths that take their metadata from a backup in the history.
+    revived: dict[str, tuple[str, Operation]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.drafts or self.removed or self.made)
 
     def copy(self) -> Staged:
-        return Staged(self.drafts.copy(), self.removed.copy(), self.made.copy(), self.below.copy())
+        return Staged(
+            self.drafts.copy(),
+            self.removed.copy(),
+            self.made.copy(),
+            self.below.copy(),
+            self.revived,
+        )
 
     def put(self, path: str, draft: Draft | None) -> None:
         if len(self.drafts) >= limits.FILES and path not in self.drafts:
@@ -113,10 +121,14 @@ class Staged:
         if like is not None:
             self.below.subtract([source, *ancestors(source)])
         self.removed.add(source)
-        if target is not None and target not in self.made:
-            self._check_parents(target)
-            self.made[target] = like or source
-            self.below.update([target, *ancestors(target)])
+        if target is not None:
+            self.make_directory(target, like=like or source)
+
+    def make_directory(self, path: str, *, like: str) -> None:
+        if path not in self.made:
+            self._check_parents(path)
+            self.made[path] = like
+            self.below.update([path, *ancestors(path)])
 
     def _check_parents(self, path: str) -> None:
         for parent in ancestors(path):

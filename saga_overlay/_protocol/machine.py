@@ -14,6 +14,7 @@ from typing import assert_never
 from saga_overlay._model.results import Resolve
 from saga_overlay._protocol.records import (
     Batch,
+    Note,
     Record,
     StepCompensated,
     StepCompleted,
@@ -40,6 +41,7 @@ class History:
         self.operations: list[Operation] = []
         #: The operations on each path, oldest first.
         self.by_path: dict[str, list[Operation]] = {}
+        self.note: Note | None = None
         for record in records:
             self.add(record)
 
@@ -57,6 +59,8 @@ class History:
                 self.steps[record.index].result = record.result
             case StepCompensated():
                 self.steps[record.index].compensated = True
+            case Note():
+                self.note = record
             case _:
                 assert_never(record)
 

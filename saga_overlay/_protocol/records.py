@@ -57,10 +57,31 @@ class StepCompensated(_Versioned, frozen=True, kw_only=True, tag="compensated"):
     index: _Index
 
 
-Record: TypeAlias = Batch | StepStarted | StepCompleted | StepCompensated
+class Note(_Versioned, frozen=True, kw_only=True, tag="note"):
+    """Logged last by an undoable transaction, so that a recoverer can write its history too."""
+
+    #: Microseconds since the epoch.
+    time: Annotated[int, Meta(ge=0, lt=10**17)]
+    label: str | None = None
+    digest: str | None = None
+    skipped: Sequence[str] = ()
+    unchanged: _Index = 0
+    undoes: str | None = None
+
+
+class HistoryEntry(_Versioned, frozen=True, kw_only=True):
+    id: str
+    note: Note
+    #: It ran custom steps.
+    steps: bool
+    operations: list[Operation]
+
+
+Record: TypeAlias = Batch | StepStarted | StepCompleted | StepCompensated | Note
 
 _VERSION = msgspec.json.Decoder(_Versioned)
 _CLAIM = msgspec.json.Decoder(Claim)
+_HISTORY = msgspec.json.Decoder(HistoryEntry)
 _RECORD: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
 # The kinds that each action goes from and to.
@@ -74,7 +95,7 @@ _SHAPES = {
 }
 
 
-def encode(record: Record | Claim) -> bytes:
+def encode(record: Record | Claim | HistoryEntry) -> bytes:
     """One line of JSON, without its line end."""
     return msgspec.json.encode(record)
 
@@ -94,11 +115,20 @@ def decode_records(lines: Sequence[bytes]) -> list[Record]:
         if isinstance(record, Batch):
             for operation in record.operations:
                 _check_operation(operation, slots)
+        elif isinstance(record, Note):
+            continue
         elif isinstance(record, StepStarted) and record.index == steps:
             steps += 1
         elif isinstance(record, StepStarted) or record.index >= steps:
             raise JournalError("its steps are out of order")
     return records
+
+
+def decode_history(data: bytes) -> HistoryEntry:
+    entry, slots = _decode(_HISTORY, data), set[int]()
+    for operation in entry.operations:
+        _check_operation(operation, slots)
+    return entry
 
 
 def _decode(decoder: msgspec.json.Decoder[_T], data: bytes) -> _T:

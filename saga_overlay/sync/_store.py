@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, final
 
 import saga_overlay as so
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 SyncTarget: TypeAlias = "PathArg | AbstractFileSystem | Backend | Store"
 _Paths: TypeAlias = list[str]
+_Commits: TypeAlias = list[so.Commit]
 _Pendings: TypeAlias = list[so.Pending]
 
 
@@ -97,6 +99,20 @@ class Store:
 
     def list(self, prefix: PathArg = "") -> _Paths:
         return self._call(self._store.list, prefix)
+
+    def snapshot(self, prefix: PathArg = "", *, wait_timeout: float = 60.0) -> Mapping[str, bytes]:
+        return self._call(self._store.snapshot, prefix, wait_timeout=wait_timeout)
+
+    def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
+        return self._call(self._store.history, prefix, limit=limit)
+
+    def undo(self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None) -> so.Commit:
+        return self._call(self._store.undo, id, wait_timeout=wait_timeout, on_event=on_event)
+
+    def gc(
+        self, *, older_than: float | timedelta | None = None, keep_last: int | None = None
+    ) -> so.GcReport:
+        return self._call(self._store.gc, older_than=older_than, keep_last=keep_last)
 
     def pending(self) -> _Pendings:
         return self._call(self._store.pending)

@@ -67,6 +67,40 @@ class Conformance:
         assert _files(backend, "s") == (_NEW if commit else _OLD)
         assert backend.claimants() == []
 
+    def test_history_undo_and_gc(self, backend: Backend) -> None:
+        old = _OLD | {"replace": bytes(2 << 20)}
+        _fill(backend, old, "s")
+        with sync.open_store(backend) as store:
+            with store.transaction(undoable=True) as tx:
+                _change(tx, "s")
+            assert store.gc(older_than=3600) == so.GcReport()
+            assert store.history() == [tx.result]
+            undo = store.undo(tx.id)
+            assert _digests(_files(backend, "s")) == _digests(old)
+            assert store.gc(keep_last=0).history == (undo.id, tx.id)
+        assert (backend.attic.history(), backend.attic.remnants()) == ([], [])
+
+    def test_a_recoverer_writes_the_history_of_a_commit(self, backend: Backend) -> None:
+        _fill(backend, _OLD, "s")
+        with sync.transaction(FaultyBackend(backend, Fault(call="finish")), undoable=True) as tx:
+            _change(tx, "s")
+        with sync.open_store(backend) as store:
+            assert store.recover().committed == (tx.id,)
+            store.undo(tx.id)
+            store.gc(keep_last=0)
+        assert _files(backend, "s") == _OLD
+
+    def test_a_snapshot_shows_nothing_uncommitted(self, backend: Backend) -> None:
+        _fill(backend, _OLD, "s")
+        _crash(backend, "s")
+        with sync.open_store(backend) as store:
+            assert store.snapshot("s") == {f"s/{name}": data for name, data in _OLD.items()}
+            copies = backend.capture("s", {})
+            assert backend.changed("s", copies, ()) == []
+            _intrude(backend, "s/replace")
+            assert backend.changed("s", copies, ()) == ["s/replace"]
+            assert backend.changed("s", copies, ["s/replace"]) == []
+
     def test_a_rollback_removes_the_parents_that_it_made(self, backend: Backend) -> None:
         with sync.transaction(backend) as tx:
             tx.write("a/b/c", b"")

@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import BinaryIO, final
 
 from saga_overlay.backend import (
+    Attic,
     Backend,
     Capabilities,
     Claimant,
+    Copy,
     Entry,
     Journal,
     Kind,
     NotFoundError,
     OpenOptions,
+    Operation,
     SagaError,
     Session,
     Tick,
     no_tick,
 )
 from saga_overlay_backends.fsspec import _probe
+from saga_overlay_backends.fsspec._attic import RemoteAttic
+from saga_overlay_backends.fsspec._backups import unpack
+from saga_overlay_backends.fsspec._capture import Capture
 from saga_overlay_backends.fsspec._lease import Lease
+from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader, serialized
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 from saga_overlay_backends.fsspec._session import RemoteSession
@@ -51,6 +59,10 @@ class FsspecBackend(Backend):
     def location(self) -> str:
         return self._remote.location
 
+    @property
+    def attic(self) -> Attic:
+        return RemoteAttic(self._remote)
+
     def diagnose(self) -> list[str]:
         self._learn(fresh=True)
         return list(self._remote.features.notes)
@@ -75,6 +87,24 @@ class FsspecBackend(Backend):
 
     def open(self, path: str) -> BinaryIO | Kind:
         return self._reader.open(path)
+
+    def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
+        state, saved = self._state(id), Memo.of(operation).base
+        if saved is None:
+            return None
+        if saved.offset is not None:
+            data = unpack(state, saved)
+            return None if data is None else io.BytesIO(data)
+        file = self._reader.open(state.data(saved.name))
+        return None if isinstance(file, Kind) else file
+
+    def capture(self, prefix: str, earlier: Mapping[str, Copy]) -> dict[str, Copy]:
+        return Capture(self._remote, self._reader).capture(prefix, earlier)
+
+    def changed(
+        self, prefix: str, copies: Mapping[str, Copy], ignore: Collection[str]
+    ) -> list[str]:
+        return Capture(self._remote, self._reader).changed(prefix, copies, ignore)
 
     def begin(self, id: str) -> Session:
         state = self._state(id)

@@ -13,6 +13,8 @@ from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes, Stat
 from saga_overlay_backends.fsspec._content import Content, Stored
 from saga_overlay_backends.fsspec._memo import Saved
 from saga_overlay_backends.fsspec._reads import Seen
+from saga_overlay_backends.fsspec._remote import SMALL
+from saga_overlay_backends.fsspec._state import State
 from saga_overlay_backends.fsspec._writer import Writer
 
 _PACK_BYTES: Final = 4 << 20
@@ -84,9 +86,7 @@ class Backups:
             return None
         if saved.offset is None:
             return [Stored(self._remote, key, stat)]
-        found = self._remote.get(key, saved.offset, saved.offset + max(saved.size, 1))
-        data = found[1][: saved.size] if found else b""
-        if hashlib.sha256(data).hexdigest() != saved.sha256:
+        if (data := unpack(self._state, saved)) is None:
             self._damaged.add((saved.name, saved.offset))
             return None
         return [data]
@@ -105,6 +105,14 @@ class Backups:
     def _write(self, pack: tuple[str, bytes] | None) -> None:
         if pack is not None:
             self._writer.save(pack[0], [pack[1]], PLAIN)
+
+
+def unpack(state: State, saved: Saved) -> bytes | None:
+    """A backup from its pack, unless that is gone or damaged."""
+    start = saved.offset or 0
+    found = state.remote.get(state.data(saved.name), start, start + min(saved.size, SMALL) + 1)
+    data = found and found[1][: saved.size]
+    return data if data is not None and hashlib.sha256(data).hexdigest() == saved.sha256 else None
 
 
 def _private(attributes: Attributes) -> Attributes:

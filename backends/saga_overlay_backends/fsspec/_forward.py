@@ -105,7 +105,10 @@ class Forward:
             memo = Memo(batch=batch, made=path in self._made)
         elif operation.action is Action.MKDIR:
             if self._remote.adapter.directories and item.like is not None:
-                mode = self._attributes_of(item.like).mode
+                like = (
+                    self._attributes_of(item.like) if not item.revives else item.revives[1].before
+                )
+                mode = like.mode
                 operation = replace(operation, after=replace(operation.after, mode=mode))
         else:
             if operation.before.kind is Kind.FILE:
@@ -143,7 +146,9 @@ class Forward:
         self, item: Staging, base: Seen | None, content: Content, batch: int
     ) -> Attributes:
         operation = item.operation
-        if item.like not in (None, operation.path):
+        if item.revives is not None and (saved := Memo.of(item.revives[1]).base) is not None:
+            old = saved.attributes
+        elif item.like not in (None, operation.path):
             old = self._attributes_of(item.like or "")
         elif base is not None:
             old = base.stat.attributes or PLAIN

@@ -56,7 +56,8 @@ class _Probe:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._adapter = remote.adapter
-        self._stem = f"{_FOLDER}{secrets.token_hex(8)}."
+        # Named like a transaction, so that gc finds what a crash leaves.
+        self._stem = f"{_FOLDER}{time.time_ns() // 1000:014x}{secrets.token_hex(5)}."
         self._found: dict[str, bool] = {}
         self._notes: list[str] = []
 

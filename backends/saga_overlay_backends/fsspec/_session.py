@@ -11,6 +11,7 @@ from typing import BinaryIO, Final
 
 from saga_overlay.backend import (
     STATE_DIRECTORY,
+    Archive,
     Kept,
     Observation,
     Operation,
@@ -29,9 +30,10 @@ from saga_overlay_backends.fsspec._content import Spool, Stored
 from saga_overlay_backends.fsspec._forward import Forward
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
+from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader
 from saga_overlay_backends.fsspec._remote import Trail, UnmetError, now
-from saga_overlay_backends.fsspec._state import DATA, OPEN, State, parse_name
+from saga_overlay_backends.fsspec._state import DATA, HISTORY, OPEN, State, is_backup, parse_name
 from saga_overlay_backends.fsspec._writer import Writer
 
 #: For how many leases an owner that was taken over waits for its successor to finish.
@@ -58,6 +60,7 @@ class RemoteSession(Session):
         self._proposals: dict[int, tuple[Verdict, bytes, Trail]] = {}
         self._verdicts: dict[int, Verdict] = {}
         self._ended = False
+        self._marked = False
         self._succeeded: bool | None = None
         self._succession = threading.Lock()
         if not adopted:
@@ -150,12 +153,17 @@ class RemoteSession(Session):
         self._backward.revert(operation)
 
     def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
-        return self._backward.resolve(operation, restore=restore)
+        if (kept := self._backward.resolve(operation, restore=restore)) and not self._marked:
+            self._marked = True
+            self._state.mark_kept()
+        return kept
 
     def flush(self) -> None:
         """A write that was acknowledged is the storage's to keep."""
 
-    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
+    def finish(
+        self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
+    ) -> list[Kept]:
         if not self._lease.keys:
             return []
         # Once the claims are gone, a key can come back to the version that a stray write expects.
@@ -167,7 +175,8 @@ class RemoteSession(Session):
             if not self._is_succeeded() and (self._records or self._adopted):
                 # This ends the journal, so that no rollback is repeated on half of its backups.
                 self._remote.discard([self._state.record(0)])
-        self._sweep(listing=self._adopted or self._writer.untidy or not committed)
+        spared = self._archive(archive) if committed else self._spare_for_sleeper()
+        self._sweep(spared, listing=self._adopted or self._writer.untidy or not committed)
         return []
 
     def set_aside(self) -> Kept:
@@ -175,6 +184,7 @@ class RemoteSession(Session):
         for key, stat in self._remote.list(state.data("")).items():
             kept = state.kept(key.removeprefix(state.data("")))
             self._writer.save(kept, [Stored(self._remote, key, stat)], PLAIN)
+        state.mark_kept()
         self.finish((), committed=False)
         return Kept(path=STATE_DIRECTORY, location=self._remote.url(state.kept("")[:-1]))
 
@@ -267,7 +277,22 @@ class RemoteSession(Session):
             )
         return True
 
-    def _sweep(self, *, listing: bool) -> None:
+    def _archive(self, archive: Archive | None) -> Callable[[str], bool]:
+        """Write the entry, before anything is deleted. The backups stay where they are."""
+        state = self._state
+        if self._adopted and state.keys(HISTORY):
+            return is_backup
+        if archive is None:
+            return lambda key: False
+        state.put(key := HISTORY + archive.name, state.seal(key, archive.entry))
+        bases = (Memo.of(operation).base for operation in archive.operations)
+        return {state.data(base.name) for base in bases if base}.__contains__
+
+    def _spare_for_sleeper(self) -> Callable[[str], bool]:
+        """An owner that is only paused may need backups, to undo a write that it then sends."""
+        return lambda key: self._lease.haunted and key in self._backward.unused
+
+    def _sweep(self, spared: Callable[[str], bool], *, listing: bool) -> None:
         """The lease goes after what it guards, and the verdict last."""
         state, remote, lease = self._state, self._remote, self._lease
         keys = [*self._records, *self._backups.keys, *self._claims]
@@ -275,15 +300,10 @@ class RemoteSession(Session):
         if listing:
             data, others = remote.each(state.keys, [DATA, OPEN])
             uploads = [*{*uploads, *state.uploads(data)}]
-            # An owner that is only paused may need these to undo a write that it then sends.
-            spared = self._backward.unused if lease.haunted else ()
-            keys += [key for key in data if key not in spared] + others + [state.artifact]
-        remote.each(
-            lambda up: remote.repeat("clean up", up[0], lambda: remote.adapter.abandon(*up)),
-            uploads,
-        )
+            keys += [*data, *others, state.artifact]
+        state.abandon(uploads)
         own = lease.keys[-1]
-        remote.discard(sorted({*keys, *lease.keys} - {own}))
+        remote.discard(sorted(key for key in {*keys, *lease.keys} - {own} if not spared(key)))
         lease.stop()
         # A verdict must outlast any owner that may yet wake up and ask for it.
         lasting = lease.haunted or (lease.lost and self._verdicts.get(0) is not Verdict.COMMIT)

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import re
 import secrets
+import time
 import zlib
 from dataclasses import dataclass
 from typing import Final
@@ -30,6 +31,7 @@ FORMAT: Final = 1
 OPEN: Final = f"{STATE_DIRECTORY}/open/"
 DATA: Final = f"{STATE_DIRECTORY}/data/"
 VERDICTS: Final = f"{STATE_DIRECTORY}/verdicts/"
+HISTORY: Final = f"{STATE_DIRECTORY}/history/"
 
 _NAME = re.compile(r"([0-9a-f]{24})\.([a-z]+)-([0-9]{1,18})")
 
@@ -53,6 +55,10 @@ def parse_name(key: str) -> tuple[str, str, int] | None:
     """The transaction, kind and number in a key such as ``<id>.claim-0``."""
     found = _NAME.fullmatch(key.rpartition("/")[2])
     return found and (found[1], found[2], int(found[3]))
+
+
+def is_backup(key: str) -> bool:
+    return key.startswith(DATA) and key.rpartition("/")[2][25:].startswith(("pack-", "backup-"))
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,10 @@ class State:
 
     def kept(self, name: str) -> str:
         return f"{STATE_DIRECTORY}/kept/{self.id}/{name}"
+
+    def mark_kept(self) -> None:
+        """Say when versions were kept, which may be long after the transaction began."""
+        self.put(self.kept(f"kept-at-{int(time.time())}"), b"")
 
     def keys(self, folder: str) -> list[str]:
         listing = self.remote.list(f"{folder}{self.id}.")
@@ -171,20 +181,21 @@ class State:
     def journal(self) -> Journal:
         """The verdicts are read first: they are deleted last, so they cover the records."""
         verdicts = [v for v in self.remote.each(self.read_verdict, [0, 1]) if v is not None]
-        if verdicts[-1:] == [Verdict.COMMIT]:
-            # Nothing needs the records of a commit, so they are deleted in any order.
-            return Journal(verdicts=[Verdict.COMMIT])
         names = [name for key in self.keys(DATA) if (name := parse_name(key))]
         numbers = sorted(number for _, kind, number in names if kind == "record")
+        if committed := verdicts[-1:] == [Verdict.COMMIT]:
+            # Its records are deleted in any order, once its history is written.
+            verdicts = [Verdict.COMMIT]
         if 0 not in numbers:
-            return Journal(verdicts=[v for v in verdicts if v is Verdict.ABORT])
+            return Journal(verdicts=[v for v in verdicts if v is not Verdict.ASK])
         records, copied, size = [], False, 0
         for number in range(numbers[-1] + 1):
             try:
                 if (found := self.read(self.record(number))) is None:
                     raise JournalError(f"its record {number} is gone")
             except JournalError as error:
-                if error.newer or self.remote.adapter.atomic or number != numbers[-1]:
+                torn = number == numbers[-1] and not self.remote.adapter.atomic
+                if error.newer or not (committed or torn):
                     raise
                 break
             if (size := size + len(found[1])) > JOURNAL_BYTES:
@@ -205,6 +216,13 @@ class State:
 
         marked = [key for key in keys if key.startswith(self.data("upload-"))]
         return [upload for found in self.remote.each(read, marked) for upload in found]
+
+    def abandon(self, uploads: list[tuple[str, str]]) -> None:
+        remote = self.remote
+        remote.each(
+            lambda up: remote.repeat("clean up", up[0], lambda: remote.adapter.abandon(*up)),
+            uploads,
+        )
 
     def _origin(self) -> str:
         return hashlib.sha256(self.remote.adapter.root.encode()).hexdigest()[:16]

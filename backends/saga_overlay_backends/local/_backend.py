@@ -14,6 +14,7 @@ from typing import BinaryIO, final
 from saga_overlay.backend import (
     MISSING,
     STATE_DIRECTORY,
+    Attic,
     Backend,
     Capabilities,
     Claimant,
@@ -23,6 +24,8 @@ from saga_overlay.backend import (
     JournalError,
     Kind,
     OpenOptions,
+    Operation,
+    PrivateStateError,
     Session,
     StorageError,
     Tick,
@@ -32,6 +35,7 @@ from saga_overlay.backend import (
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _journal as journal_format
 from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._attic import LocalAttic, open_archived
 from saga_overlay_backends.local._journal import Contents, JournalFile
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._root import Root
@@ -40,6 +44,8 @@ from saga_overlay_backends.local._space import (
     ARTIFACTS,
     Seal,
     Space,
+    held,
+    slot_name,
     subdirectory,
     transactions,
 )
@@ -104,6 +110,10 @@ class LocalBackend(Backend):
         return self._root.location
 
     @property
+    def attic(self) -> Attic:
+        return LocalAttic(self._root)
+
+    @property
     def local_root(self) -> Path:
         return Path(self._root.path)
 
@@ -145,6 +155,28 @@ class LocalBackend(Backend):
             except FileNotFoundError:
                 return Kind.MISSING
 
+    def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
+        """A slot holds the new file before the swap, so the digest picks among the places."""
+
+        def find(state: int, where: str) -> int:
+            if where == "history":
+                return open_archived(state, id, operation.slot)
+            folder, name = slot_name(id, operation.slot)
+            with subdirectory(state, folder or ".", create=False) as directory:
+                slot = Place(directory, name)
+                return (held(slot) if where == "link" else slot).open()
+
+        with self._state() as state:
+            if state is None:
+                return None
+            for where in ("link", "slot", "history"):
+                with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+                    stack.callback(os.close, descriptor := find(state, where))
+                    if entries.is_content(descriptor, operation.before):
+                        stack.pop_all()
+                        return open(descriptor, "rb")
+        return None
+
     def begin(self, id: str) -> Session:
         with self._writing():
             if not self._renames.probed:
@@ -161,11 +193,16 @@ class LocalBackend(Backend):
         with self._state() as state:
             if state is None:
                 return []
-            found = (
-                _claimant(state, id, endings)
-                for id, endings in transactions(os.listdir(state)).items()
-                if id != besides
-            )
+            names = transactions(os.listdir(state))
+            try:
+                found = [_claimant(state, id, ends) for id, ends in names.items() if id != besides]
+            except PermissionError as error:
+                private = PrivateStateError(
+                    f"this user may not read the journals in {self.location!r}; "
+                    "run as one who may write there"
+                )
+                private.publishing = [id for id, ends in names.items() if Seal.among(ends).length]
+                raise private from error
             return [claimant for claimant in found if claimant is not None]
 
     def journal(self, id: str) -> Journal:
@@ -246,21 +283,21 @@ class LocalBackend(Backend):
         space = Space(
             state, id, self._durable, predictable=self._renames.exchanges and not adopting
         )
-        held: list[Space | Tree | JournalFile] = [space]
+        parts: list[Space | Tree | JournalFile] = [space]
         try:
-            held.append(tree := PinnedTree(self._root.descriptor()))
+            parts.append(tree := PinnedTree(self._root.descriptor()))
             journal = self._lock(space, adopting)
             if journal is None:
                 return None
-            held.append(journal)
+            parts.append(journal)
             bench = Workbench(tree, space, self._renames, self._durable, None if adopting else {})
             session = LocalSession(self._root, bench, journal)
             if adopting:
                 session.resume()
-            held.clear()
+            parts.clear()
             return session
         finally:
-            for part in reversed(held):
+            for part in reversed(parts):
                 part.close()
 
     def _lock(self, space: Space, adopting: bool) -> JournalFile | None:

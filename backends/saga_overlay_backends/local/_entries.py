@@ -94,7 +94,7 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
         size=size,
         sha256=sha256,
         mode=stat.S_IMODE(status.st_mode),
-        version=version + _RACY * is_racy(status.st_ctime_ns, now),
+        version=version + _RACY * (digest and is_racy(status.st_ctime_ns, now)),
         shared=status.st_nlink > 1,
     )
 
@@ -108,6 +108,16 @@ def hash_file(descriptor: int, expected: int) -> tuple[str, int]:
             break
         step = CHUNK
     return digest.hexdigest(), size
+
+
+def is_content(descriptor: int, entry: Entry) -> bool:
+    """Whether an open file has the content of ``entry``. It is left at its start."""
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size:
+        return False
+    same = hash_file(descriptor, entry.size)[0] == entry.sha256
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return same
 
 
 def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:

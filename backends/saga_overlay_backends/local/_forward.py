@@ -18,6 +18,7 @@ from saga_overlay.backend import (
     Staging,
 )
 from saga_overlay_backends.local import _appends as appends
+from saga_overlay_backends.local import _attic as attic
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _system as system
@@ -31,7 +32,9 @@ def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
     path, action = operation.path, operation.action
     slot = bench.space.slot(operation.slot, create=True)
     directory = bench.tree.nearest(path)
-    if action is Action.MKDIR and item.like is not None:
+    if action is Action.MKDIR and item.revives is not None:
+        _revive_directory(bench, item, slot)
+    elif action is Action.MKDIR and item.like is not None:
         _twin(bench, item.like, slot)
     if operation.after.kind is not Kind.FILE:
         removes = action is not Action.MKDIR
@@ -148,7 +151,10 @@ def _dress(bench: Workbench, item: Staging, descriptor: int) -> os.stat_result:
         and not item.keep_time
         and entries.has_only(item.operation.before, status)
     )
-    if item.like is not None and (not alike or metadata.attributes(descriptor)):
+    if item.revives is not None:
+        _revive(bench, item, descriptor)
+        status = os.fstat(descriptor)
+    elif item.like is not None and (not alike or metadata.attributes(descriptor)):
         try:
             source = bench.tree.place(item.like).open()
         except (FileNotFoundError, NotADirectoryError):
@@ -192,6 +198,23 @@ def _twin(bench: Workbench, path: str, slot: Place) -> None:
     os.mkdir(slot.name, dir_fd=slot.directory)
     with opened(slot, DIRECTORY) as twin:
         metadata.copy(original, twin, path)
+
+
+def _revive(bench: Workbench, item: Staging, descriptor: int) -> None:
+    assert item.revives is not None
+    id, operation = item.revives
+    source = attic.open_archived(bench.space.state, id, operation.slot)
+    try:
+        metadata.copy(source, descriptor, item.operation.path)
+    finally:
+        os.close(source)
+
+
+def _revive_directory(bench: Workbench, item: Staging, slot: Place) -> None:
+    os.mkdir(slot.name, dir_fd=slot.directory)
+    # A copy of the store may have left out the history's empty directories.
+    with opened(slot, DIRECTORY) as twin, contextlib.suppress(FileNotFoundError):
+        _revive(bench, item, twin)
 
 
 def _make_directory(bench: Workbench, operation: Operation, slot: Place, target: Place) -> None:

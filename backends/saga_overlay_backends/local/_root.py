@@ -94,9 +94,10 @@ class Root:
 
     def _initialise(self, place: Place) -> None:
         # Slots lose the protection of their own directory, so only those who may write to the
-        # root get in. The .gitignore comes last, and so marks a directory that is flushed.
+        # root get in. Its readers may list the names, which is enough for a snapshot to tell a
+        # still moment. The .gitignore comes last, and so marks a directory that is flushed.
         writers = os.fstat(place.directory).st_mode
-        mode = 0o700 | 0o070 * bool(writers & stat.S_IWGRP)
+        mode = 0o700 | 0o070 * bool(writers & stat.S_IWGRP) | writers & 0o044
         with contextlib.suppress(FileExistsError):
             os.mkdir(place.name, mode, dir_fd=place.directory)
         with opened(place, DIRECTORY) as state:

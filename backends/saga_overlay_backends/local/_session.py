@@ -11,6 +11,7 @@ from typing import BinaryIO, Final
 from saga_overlay.backend import (
     STATE_DIRECTORY,
     Action,
+    Archive,
     ConflictError,
     ConflictReason,
     JournalError,
@@ -24,6 +25,7 @@ from saga_overlay.backend import (
     Verdict,
     ancestors,
 )
+from saga_overlay_backends.local import _attic as attic
 from saga_overlay_backends.local import _backward as backward
 from saga_overlay_backends.local import _forward as forward
 from saga_overlay_backends.local import _journal as journal_format
@@ -176,7 +178,9 @@ class LocalSession(Session):
         with Explained("flush", ""):
             self._bench.flush()
 
-    def finish(self, operations: Sequence[Operation], *, committed: bool) -> list[Kept]:
+    def finish(
+        self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
+    ) -> list[Kept]:
         bench, space = self._bench, self._space
         with Explained("clean up", STATE_DIRECTORY):
             kept = [
@@ -184,6 +188,8 @@ class LocalSession(Session):
                 for op in operations
                 if backward.is_stray(bench, op, committed=committed)
             ]
+            if archive is not None:
+                attic.store(space, archive, bench.durable)
             endings = space.endings()
             if committed and len(operations) <= _REAPED_AT_MOST:
                 self._hold_small_slots(operations)

@@ -50,9 +50,13 @@ class Seal(NamedTuple):
         return f"sealed-{self.length}-{self.claims}"
 
 
+def slot_name(id: str, slot: int) -> tuple[str | None, str]:
+    """The directory that a slot is in, if it is not the state directory, and its name there."""
+    return (None, f"{id}.{slot}") if slot < _SLOTS_BESIDE_JOURNAL else (f"{id}.slots", str(slot))
+
+
 def slot_path(id: str, slot: int) -> str:
-    separator = "." if slot < _SLOTS_BESIDE_JOURNAL else ".slots/"
-    return f"{STATE_DIRECTORY}/{id}{separator}{slot}"
+    return "/".join(filter(None, [STATE_DIRECTORY, *slot_name(id, slot)]))
 
 
 def held(slot: Place) -> Place:

@@ -35,6 +35,10 @@ class Stat(Struct, frozen=True, kw_only=True, gc=False):
     version: str = ""
     #: ``None`` if the request does not tell them.
     attributes: Attributes | None = None
+    #: From a listing, where a version can recur: when it was written, and whether that was so
+    #: lately that another write could still get the same time.
+    written: str = ""
+    recent: bool = False
 
 
 class RequestError(Exception):

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from email.utils import parsedate_to_datetime
 from typing import Any, Final
 
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore import handlers
 from botocore.exceptions import ClientError, IncompleteReadError, ParamValidationError
+from msgspec.structs import replace
 
 from saga_overlay.backend import STATE_DIRECTORY
 from saga_overlay_backends.fsspec._adapters import wire
@@ -26,6 +29,8 @@ from saga_overlay_backends.fsspec._adapters.base import (
 
 #: The most that one request copies, so that it is answered before the client gives up.
 _COPY: Final = 64 << 20
+#: The grain of the server's timestamps, with room for its machines to disagree.
+_TICK: Final = timedelta(seconds=2)
 _ENCRYPTION: Final = {"encryption": "ServerSideEncryption", "encryption-key": "SSEKMSKeyId"}
 _HEADERS: Final = {
     "content-type": "ContentType",
@@ -99,10 +104,14 @@ class S3(BucketAdapter):
         reply = self.call(
             "list_objects_v2", None, Prefix=self.prefix + prefix, MaxKeys=most, **more
         )
-        found = [
-            self.listed(item["Key"], item["Size"], item.get("ETag", "").strip('"'))
-            for item in reply.get("Contents", ())
-        ]
+        date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
+        settled = parsedate_to_datetime(date) - _TICK if date else None
+        found = []
+        for item in reply.get("Contents", ()):
+            key, stat = self.listed(item["Key"], item["Size"], item.get("ETag", "").strip('"'))
+            time = item.get("LastModified")
+            recent = settled is None or time is None or time >= settled
+            found.append((key, replace(stat, written=str(time), recent=recent)))
         # If a name is both, the file is what counts.
         files_last = sorted(found, key=lambda item: item[1].kind.value)
         return dict(files_last), reply["NextContinuationToken"] if reply["IsTruncated"] else None

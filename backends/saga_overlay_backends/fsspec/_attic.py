@@ -1,0 +1,70 @@
+"""What finished transactions leave in remote storage: history, kept versions and verdicts."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from saga_overlay.backend import STATE_DIRECTORY, Attic, Kind, Remnant
+from saga_overlay_backends.fsspec._remote import Remote
+from saga_overlay_backends.fsspec._state import DATA, HISTORY, OPEN, VERDICTS, State, is_backup
+
+_KEY = re.compile(r"([a-z]+)/([0-9a-f]{24})[./](.*)", re.DOTALL)
+_LITTERED = ("data", "verdicts", "recovery", "probes")
+
+
+class RemoteAttic(Attic):
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+
+    def history(self) -> list[str]:
+        return [key.removeprefix(HISTORY) for key in self._remote.list(HISTORY)]
+
+    def entry(self, name: str) -> bytes | None:
+        found = self._state(name).read(HISTORY + name)
+        return found and found[1]
+
+    def forget(self, name: str) -> None:
+        state = self._state(name)
+        self._remote.discard([HISTORY + name])
+        self._remote.discard([key for key in state.keys(DATA) if is_backup(key)])
+
+    def remnants(self) -> list[Remnant]:
+        keys: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for key, stat in self._remote.list(f"{STATE_DIRECTORY}/").items():
+            found = _KEY.fullmatch(key.removeprefix(f"{STATE_DIRECTORY}/"))
+            if found and stat.kind is Kind.FILE:
+                keys[found[2]][found[1]].append(key)
+        remnants = []
+        for id, folders in keys.items():
+            began = int(id[:14], 16) / 1e6
+            if kept := folders["kept"]:
+                marks = (re.search(r"/kept-at-([0-9]{1,12})\Z", key) for key in kept)
+                time = max([began, *(float(mark[1]) for mark in marks if mark)])
+                remnants.append(Remnant(id=id, kept=True, time=time))
+            litter = [key for folder in _LITTERED for key in folders[folder]]
+            if any(not (folders["history"] and is_backup(key)) for key in litter):
+                remnants.append(Remnant(id=id, kept=False, time=began))
+        return remnants
+
+    def remove(self, remnant: Remnant) -> None:
+        remote, state = self._remote, self._state(remnant.id)
+        # Looked at again, in this order: a history entry is written before the lease goes.
+        if state.keys(OPEN):
+            return
+        if remnant.kept:
+            folder = state.kept("")
+            remote.discard([k for k, s in remote.list(folder).items() if s.kind is Kind.FILE])
+            if remote.adapter.directories:
+                remote.repeat(
+                    "delete", folder, lambda: remote.adapter.remove_directory(folder[:-1])
+                )
+            return
+        archived, data = bool(state.keys(HISTORY)), state.keys(DATA)
+        state.abandon(state.uploads(data))
+        others = [*state.keys(f"{STATE_DIRECTORY}/probes/"), state.artifact]
+        remote.discard([key for key in data if not (archived and is_backup(key))] + others)
+        remote.discard(state.keys(VERDICTS))
+
+    def _state(self, name: str) -> State:
+        return State(self._remote, name.partition(".")[0], 0.0)

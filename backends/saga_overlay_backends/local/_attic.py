@@ -1,0 +1,139 @@
+"""What finished transactions leave in the state directory: history and kept versions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from typing import Final
+
+from saga_overlay.backend import STATE_DIRECTORY, Archive, Attic, Remnant
+from saga_overlay_backends.local import _journal as journal_format
+from saga_overlay_backends.local import _metadata as metadata
+from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._root import Root
+from saga_overlay_backends.local._space import KEPT, Space, subdirectory
+from saga_overlay_backends.local._system import Place, names_in, opened
+from saga_overlay_backends.local._tree import Explained
+
+HISTORY: Final = "history"
+_ID = re.compile("[0-9a-f]{24}")
+
+
+def store(space: Space, archive: Archive, durable: bool) -> None:
+    """Move the backups, and then write the entry. It is all flushed before the journal goes."""
+    with (
+        subdirectory(space.state, HISTORY, create=True, durable=durable) as history,
+        subdirectory(history, space.id, create=True) as folder,
+    ):
+        for operation in archive.operations:
+            slot, kept = space.slot(operation.slot), Place(folder, str(operation.slot))
+            if slot.stat() is None:
+                continue  # An earlier attempt has moved it.
+            if operation.before.shared:
+                _copy(slot, kept, operation.path, durable)
+            else:
+                slot.rename(kept)
+        draft = Place(folder, "entry")
+        with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+            system.write_all(descriptor, archive.entry)
+            if durable:
+                system.each(system.flush, [descriptor, folder, *space.directories()])
+        draft.rename(Place(history, f"{archive.name}.json"))
+        if durable:
+            system.each(system.flush, [history, folder])
+
+
+def open_archived(state: int, id: str, slot: int) -> int:
+    """A descriptor of a file or directory in the history."""
+    with (
+        subdirectory(state, HISTORY, create=False) as history,
+        subdirectory(history, id, create=False) as folder,
+    ):
+        return Place(folder, str(slot)).open()
+
+
+def _copy(slot: Place, kept: Place, path: str, durable: bool) -> None:
+    """Its other names can still change the file itself."""
+    kept.unlink()
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with open(slot.open(), "rb") as source, open(kept.open(flags, 0o600), "wb") as target:
+        shutil.copyfileobj(source, target)
+        target.flush()
+        metadata.copy(source.fileno(), target.fileno(), path)
+        if durable:
+            system.flush(target.fileno())
+
+
+class LocalAttic(Attic):
+    def __init__(self, root: Root) -> None:
+        self._root = root
+
+    def history(self) -> list[str]:
+        with self._folder(HISTORY) as history:
+            names = [] if history is None else names_in(history)
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
+    def entry(self, name: str) -> bytes | None:
+        with self._folder(HISTORY) as history, contextlib.suppress(FileNotFoundError):
+            if history is not None:
+                with journal_format.reading(Place(history, f"{name}.json")) as descriptor:
+                    return journal_format.read(descriptor)
+        return None
+
+    def forget(self, name: str) -> None:
+        with self._folder(HISTORY) as history:
+            if history is not None:
+                Place(history, f"{name}.json").unlink()
+                system.flush(history)
+                _remove(Place(history, name.partition(".")[0]))
+
+    def remnants(self) -> list[Remnant]:
+        found = []
+        for name in (KEPT, HISTORY):
+            with self._folder(name) as folder:
+                names = [] if folder is None else names_in(folder)
+                entered = {name.partition(".")[0] for name in names if name.endswith(".json")}
+                for id in names:
+                    if folder is not None and _ID.fullmatch(id) and id not in entered:
+                        status = Place(folder, id).stat()
+                        if status is not None:
+                            found.append(Remnant(id=id, kept=name == KEPT, time=status.st_mtime))
+        return found
+
+    def remove(self, remnant: Remnant) -> None:
+        # A transaction that was writing its history when this was listed has finished since.
+        if remnant.kept or not any(name.startswith(remnant.id) for name in self.history()):
+            with self._folder(KEPT if remnant.kept else HISTORY) as folder:
+                if folder is not None:
+                    _remove(Place(folder, remnant.id))
+
+    @contextlib.contextmanager
+    def _folder(self, name: str) -> Iterator[int | None]:
+        with (
+            Explained("use", os.path.join(self._root.path, STATE_DIRECTORY, name)),
+            contextlib.ExitStack() as stack,
+        ):
+            folder = state = self._root.state(create=False)
+            if state is not None:
+                stack.callback(os.close, state)
+                try:
+                    folder = stack.enter_context(subdirectory(state, name, create=False))
+                except FileNotFoundError:
+                    folder = None
+            yield folder
+
+
+def _remove(place: Place) -> None:
+    """Never through a link. A rival may be removing the same."""
+    with contextlib.suppress(FileNotFoundError):
+        if (status := place.stat()) is not None and stat.S_ISDIR(status.st_mode):
+            with opened(place, system.DIRECTORY) as directory:
+                for name in names_in(directory):
+                    _remove(Place(directory, name))
+            os.rmdir(place.name, dir_fd=place.directory)
+        else:
+            place.unlink()

@@ -1,0 +1,144 @@
+"""Stages the reverse of a committed transaction."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import BinaryIO
+
+from saga_overlay._engine.content import CHUNK, measure
+from saga_overlay._engine.driver import Driver
+from saga_overlay._engine.interrupts import io
+from saga_overlay._engine.workspace import Part
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    StorageError,
+)
+from saga_overlay._model.paths import ancestors
+from saga_overlay._model.results import Phase
+from saga_overlay._protocol import history
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay._protocol.history import Trace
+from saga_overlay._protocol.machine import History
+from saga_overlay._protocol.records import Batch, HistoryEntry
+from saga_overlay.backend import Action, Entry, Kind
+
+
+async def stage_undo(driver: Driver, entry: HistoryEntry) -> None:
+    """For a transaction that has staged nothing else."""
+    if entry.steps:
+        raise InvalidInputError(
+            f"transaction {entry.id} ran custom steps, which an undo cannot reverse; "
+            "change its files back in a transaction of your own"
+        )
+    traces = list(history.traces(History([Batch(operations=entry.operations)])))
+    await driver.reserve(Footprint(writes=[trace.path for trace in traces]), briefly=False)
+    undo = _Undo(driver, entry.id, traces)
+    await io(undo.stage, on_interrupt=undo.monitor.stop)
+
+
+class _Undo:
+    def __init__(self, driver: Driver, id: str, traces: list[Trace]) -> None:
+        self._backend = driver.backend
+        self._workspace = driver.workspace
+        self._spooler = driver.saga.spooler
+        self.monitor = driver.monitor.fork()
+        self._id = id
+        self._traces = traces
+
+    def stage(self) -> None:
+        traces, staged = self._traces, self._workspace.staged
+        tick = self.monitor.counter(Phase.COMPARING, len(traces))
+        found = self._backend.inspect([trace.path for trace in traces], digest=True, tick=tick)
+        emptied = self._emptied(found)
+        if changed := [t.path for t in traces if not self._is_as_left(t, found[t.path], emptied)]:
+            detail = f"changed since {self._id}; undo the later changes first"
+            raise ConflictError(ConflictReason.FAILED_EXPECTATION, changed, detail)
+        for trace in traces:
+            now = found[trace.path]
+            if now.kind is not Kind.DIRECTORY:
+                self._workspace.reads.saw(trace.path, now)
+                self._workspace.reads.expected.add(trace.path)
+            if now.kind is Kind.FILE and trace.was is not Kind.FILE:
+                staged.put(trace.path, None)
+            elif trace.path in emptied:
+                staged.move_directory(trace.path, None)
+        for trace in self.monitor.each(Phase.STAGING, traces, len(traces)):
+            path = trace.path
+            if trace.was is Kind.FILE:
+                staged.write(path, self._original(trace), mode=trace.operations[0].before.mode)
+            elif trace.was is Kind.DIRECTORY and (
+                path in emptied or found[path].kind is not Kind.DIRECTORY
+            ):
+                # Like another than itself, so that one made in its place has to make way.
+                staged.make_directory(path, like="")
+            if trace.holder is not None:
+                staged.revived[path] = self._id, trace.holder
+
+    def _emptied(self, found: Mapping[str, Entry]) -> set[str]:
+        """The directories that it made, less those that hold something of someone else's now."""
+        made = {
+            trace.path
+            for trace in self._traces
+            if trace.operations[-1].after.kind is found[trace.path].kind is Kind.DIRECTORY
+        }
+        ours, needed = {trace.path for trace in self._traces}, set[str]()
+        for top in [path for path in made if made.isdisjoint(ancestors(path))]:
+            for path in self._backend.scan(top):
+                if path not in ours:
+                    needed.update(ancestors(path))
+        return made - needed
+
+    def _is_as_left(self, trace: Trace, now: Entry, emptied: set[str]) -> bool:
+        last = trace.operations[-1]
+        if last.after.kind is not Kind.FILE:
+            in_the_way = trace.was is Kind.FILE and trace.path not in emptied
+            return now.kind is Kind.MISSING or (now.kind is Kind.DIRECTORY and not in_the_way)
+        if now.kind is not Kind.FILE:
+            return False
+        if last.action is not Action.APPEND:
+            same_mode = None in (now.mode, last.after.mode) or now.mode == last.after.mode
+            return now.sha256 == last.after.sha256 and same_mode
+        # Only appends come before an append, so each tail has its place, and the base may too.
+        spans = [(op.before.size, op.after) for op in trace.operations]
+        if (base := trace.operations[0].before).sha256 is not None:
+            spans.append((0, base))
+        if now.size != last.before.size + last.after.size:
+            return False
+        if isinstance(file := self._backend.open(trace.path), Kind):
+            return False
+        with file:
+            return all(
+                measure(_span(file, start, piece.size)).sha256 == piece.sha256
+                for start, piece in spans
+            )
+
+    def _original(self, trace: Trace) -> Part:
+        return self._spooler.take(trace.path, self.monitor.watch(self._pieces(trace)))
+
+    def _pieces(self, trace: Trace) -> Iterator[bytes]:
+        holder, digest, size = trace.holder, hashlib.sha256(), 0
+        backend = self._backend
+        file = backend.open_backup(self._id, holder) if holder else backend.open(trace.path)
+        if file is not None and not isinstance(file, Kind):
+            with file:
+                for piece in _span(file, 0, trace.size):
+                    digest.update(piece)
+                    size += len(piece)
+                    yield piece
+            wanted = trace.operations[0].before.sha256
+            if size == trace.size and wanted in (None, digest.hexdigest()):
+                return
+        raise StorageError(
+            f"the old version of {trace.path!r} is gone from the history of {self._id}, or is "
+            "damaged; nothing was undone"
+        )
+
+
+def _span(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
+    file.seek(start)
+    while size and (piece := file.read(min(size, CHUNK))):
+        size -= len(piece)
+        yield piece

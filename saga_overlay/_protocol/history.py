@@ -1,0 +1,112 @@
+"""The entry that an undoable transaction leaves in the history, and what undoing it takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Final, Literal
+
+from saga_overlay._model.results import Change, Commit
+from saga_overlay._protocol import records
+from saga_overlay._protocol.machine import History
+from saga_overlay._protocol.records import HistoryEntry
+from saga_overlay.backend import Action, Archive, Kind, Operation
+
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
+_NAME = re.compile(r"([0-9a-f]{24})\.([0-9]{1,17})")
+_KINDS: Final[dict[Action, Literal["add", "modify", "append", "delete"]]] = {
+    Action.CREATE: "add",
+    Action.REPLACE: "modify",
+    Action.APPEND: "append",
+    Action.DELETE: "delete",
+}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """All that one transaction did to one path, oldest first."""
+
+    operations: Sequence[Operation]
+
+    @property
+    def path(self) -> str:
+        return self.operations[0].path
+
+    @property
+    def was(self) -> Kind:
+        return self.operations[0].before.kind
+
+    @property
+    def size(self) -> int:
+        """That of the original file."""
+        return self.operations[0].before.size
+
+    @property
+    def holder(self) -> Operation | None:
+        """The operation whose backup is the original, or after an append begins with it.
+
+        ``None`` if there was nothing, or if the path itself still begins with it.
+        """
+        if self.was is Kind.MISSING:
+            return None
+        return next((op for op in self.operations if op.action is not Action.APPEND), None)
+
+
+def traces(history: History) -> Iterator[Trace]:
+    return map(Trace, history.by_path.values())
+
+
+def archive_of(id: str, history: History) -> Archive | None:
+    """What to keep of a committed transaction, if it asked for that."""
+    if history.note is None:
+        return None
+    entry = HistoryEntry(
+        id=id, note=history.note, steps=bool(history.steps), operations=history.operations
+    )
+    return Archive(
+        name=f"{id}.{history.note.time}",
+        entry=records.encode(entry),
+        operations=[trace.holder for trace in traces(history) if trace.holder],
+    )
+
+
+def parse_name(name: str) -> tuple[int, str] | None:
+    """An entry's time in microseconds, and its transaction."""
+    found = _NAME.fullmatch(name)
+    return (int(found[2]), found[1]) if found else None
+
+
+def time_of(microseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=microseconds)
+
+
+def commit_of(entry: HistoryEntry) -> Commit:
+    note = entry.note
+    return Commit(
+        id=entry.id,
+        label=note.label,
+        time=time_of(note.time),
+        changes=changes_of(entry.operations),
+        digest=note.digest,
+        skipped=tuple(note.skipped),
+        unchanged=note.unchanged,
+        undoes=note.undoes,
+    )
+
+
+def changes_of(operations: Sequence[Operation]) -> tuple[Change, ...]:
+    return tuple(_change(operation) for operation in operations if operation.action in _KINDS)
+
+
+def _change(operation: Operation) -> Change:
+    before, after = operation.before, operation.after
+    appended = operation.action is Action.APPEND
+    return Change(
+        path=operation.path,
+        kind=_KINDS[operation.action],
+        size=None if after.sha256 is None else after.size + appended * before.size,
+        sha256=None if appended else after.sha256,
+        base_sha256=before.sha256,
+    )
