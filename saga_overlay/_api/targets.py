@@ -14,7 +14,7 @@ from saga_overlay.backend import Backend, OpenOptions
 _GROUP: Final = "saga_overlay.backends"
 #: The entry point for a filesystem object, and for the schemes that have none of their own.
 _ANY: Final = "fsspec"
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::.*?)?://")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:::|://)")
 
 
 def open_backend(target: object, options: OpenOptions) -> Backend:

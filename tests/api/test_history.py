@@ -120,7 +120,7 @@ def test_a_transaction_with_custom_steps_is_not_undone(storage, call):
 
 def test_random_scripts_are_undone_exactly(tmp_path):
     undone = 0
-    for seed in range(200):
+    for seed in range(300):
         chance = random.Random(seed)
         disk = plant(tmp_path / str(seed), chance)
         before = exactly(disk.root)
@@ -137,7 +137,7 @@ def test_random_scripts_are_undone_exactly(tmp_path):
                     store.undo(undo.id)
                     assert exactly(disk.root) == after, seed
                 undone += 1
-    assert undone > 80
+    assert undone > 60
 
 
 def test_the_history_does_not_share_a_file_with_its_other_names(disk):

@@ -44,6 +44,10 @@ class DropReply:
     """Forward, wait for the reply, and hang up without it."""
 
 
+class CutReply:
+    """Forward, and hang up after the reply's head and the start of its body."""
+
+
 class DropRequest:
     """Hang up without forwarding."""
 
@@ -274,6 +278,9 @@ class Proxy:
             case DropReply():
                 await upstream.exchange(request, message)
                 return b"", True
+            case CutReply():
+                reply, _ = await upstream.exchange(request, message)
+                return reply[: reply.index(b"\r\n\r\n") + 6], True
             case Straggle(seconds):
                 writer.transport.abort()
                 await asyncio.sleep(seconds)

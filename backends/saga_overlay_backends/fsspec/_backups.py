@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import tarfile
 import threading
+from dataclasses import dataclass, field
 from typing import Final
 
 from saga_overlay.backend import Tick
@@ -20,6 +21,13 @@ from saga_overlay_backends.fsspec._writer import Writer
 _PACK_BYTES: Final = 4 << 20
 
 
+@dataclass
+class _Pack:
+    name: str
+    attributes: Attributes
+    data: bytearray = field(default_factory=bytearray)
+
+
 class Backups:
     """A pack is a plain tar file, so that a person can get at it without this library."""
 
@@ -31,14 +39,14 @@ class Backups:
         self.keys: list[str] = []
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._name = ""
-        self._pack = bytearray()
+        #: One for each way of encrypting.
+        self._packs: dict[object, _Pack] = {}
         self._stats: dict[str, Stat] = {}
         self._damaged: set[tuple[str, int | None]] = set()
 
     def add(self, path: str, slot: int, seen: Seen, tick: Tick) -> Saved:
         """A small file is safe only after :meth:`flush`."""
-        stat, data, offset, full = seen.stat, seen.data, None, None
+        stat, data, offset = seen.stat, seen.data, None
         attributes = stat.attributes or PLAIN
         if data is None:
             name = f"backup-{slot}"
@@ -47,13 +55,17 @@ class Backups:
         else:
             member = tarfile.TarInfo(path)
             member.size, member.mode = len(data), attributes.mode or 0o644
+            private = _private(attributes)
             with self._lock:
-                name = self._name = self._name or f"pack-{next(self._numbers)}.tar"
-                self._pack += member.tobuf(tarfile.PAX_FORMAT, "utf-8")
-                offset = len(self._pack)
-                self._pack += data + bytes(-len(data) % tarfile.BLOCKSIZE)
-                full = self._take() if len(self._pack) >= _PACK_BYTES else None
-            self._write(full)
+                kind = tuple(sorted(private.headers.items()))
+                if (pack := self._packs.get(kind)) is None:
+                    pack = self._packs[kind] = _Pack(f"pack-{next(self._numbers)}.tar", private)
+                pack.data += member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+                name, offset = pack.name, len(pack.data)
+                pack.data += data + bytes(-len(data) % tarfile.BLOCKSIZE)
+                full = len(pack.data) >= _PACK_BYTES and self._packs.pop(kind)
+            if full:
+                self._write(pack)
         return Saved(
             name=name,
             offset=offset,
@@ -65,8 +77,8 @@ class Backups:
 
     def flush(self) -> None:
         with self._lock:
-            rest = self._take() if self._name else None
-        self._write(rest)
+            rest, self._packs = list(self._packs.values()), {}
+        self._remote.each(self._write, rest)
 
     def find(self, saved: Saved) -> Stat | None:
         """The object that holds a backup, unless it is gone, too short, or found to be damaged."""
@@ -96,15 +108,9 @@ class Backups:
             return Stored(self._remote, self._state.data(saved.name), stat).sha256()
         return saved.sha256
 
-    def _take(self) -> tuple[str, bytes]:
-        pack = self._state.data(self._name), bytes(self._pack) + bytes(2 * tarfile.BLOCKSIZE)
-        self._name, self._pack = "", bytearray()
-        self.keys.append(pack[0])
-        return pack
-
-    def _write(self, pack: tuple[str, bytes] | None) -> None:
-        if pack is not None:
-            self._writer.save(pack[0], [pack[1]], PLAIN)
+    def _write(self, pack: _Pack) -> None:
+        self.keys.append(key := self._state.data(pack.name))
+        self._writer.save(key, [bytes(pack.data), bytes(2 * tarfile.BLOCKSIZE)], pack.attributes)
 
 
 def unpack(state: State, saved: Saved) -> bytes | None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+from collections.abc import Sequence
+
+import msgspec
 
 from saga_overlay.backend import (
     MISSING,
@@ -37,8 +40,8 @@ class Backward:
         self._state = writer.state
         #: What each path held when its operation was seen to be ours.
         self._ours: dict[int, Seen | None] = {}
-        #: The backups of operations that were seen not to be in effect.
-        self.unused: set[str] = set()
+        #: The slots of operations that were seen not to be in effect.
+        self._idle: set[int] = set()
         self._contested: set[int] = set()
 
     def observe(self, operation: Operation) -> Observation:
@@ -49,8 +52,8 @@ class Backward:
         if ours := judge.is_ours(operation, seen):
             self._ours[operation.slot] = seen and Seen(seen.stat, seen.sha256)
         landed = ours or not judge.is_before(operation, seen)
-        if base is not None and not landed:
-            self.unused.add(self._state.data(base.name))
+        if not landed:
+            self._idle.add(operation.slot)
         if landed and not ours:
             self._contested.add(operation.slot)
         saved = base is not None and landed and judge.backups.find(base) is not None
@@ -60,6 +63,40 @@ class Backward:
             current=entry_of(seen),
             backup=_entry(base) if base is not None and saved else MISSING,
         )
+
+    def leave_for_sleeper(self, operations: Sequence[Operation]) -> set[str]:
+        """The keys that :meth:`observe_late` needs, for what had not landed at the takeover."""
+        idle = [operation for operation in operations if operation.slot in self._idle]
+        keys = {self._state.data(base.name) for op in idle if (base := Memo.of(op).base)}
+        if slots := [operation.slot for operation in idle if not self._leaves_nonce(operation)]:
+            keys.add(key := self._state.data("idle"))
+            self._state.put(key, self._state.seal(key, msgspec.json.encode(slots)))
+        return keys
+
+    def observe_late(self, operation: Operation) -> Observation:
+        """Look at a write that was under way when its owner paused, now that another has ended it.
+
+        Later transactions may have committed the very same change, so only a nonce is proof.
+        """
+        if operation.action in (Action.MKDIR, Action.RMDIR):
+            return Observation(landed=False)
+        self._judge.versions.pop(operation.slot, None)
+        if self._leaves_nonce(operation):
+            seen = self.observe(operation)
+            return seen if seen.ours else Observation(landed=False)
+        found = self._state.read(self._state.data("idle"))
+        idle = msgspec.json.decode(found[1], type=list[int]) if found else []
+        if operation.slot not in idle or not self.observe(operation).ours:
+            return Observation(landed=False)
+        kept = self.resolve(operation, restore=False)
+        raise StorageError(
+            f"this process paused as it changed {operation.path!r}, and the change may have landed "
+            "after the rollback; unless a later transaction made the same change, "
+            + (f"copy {kept.location!r} back" if kept else "delete the file")
+        )
+
+    def _leaves_nonce(self, operation: Operation) -> bool:
+        return self._remote.features.metadata and operation.action is not Action.DELETE
 
     def revert(self, operation: Operation) -> None:
         if operation.action in (Action.MKDIR, Action.RMDIR):

@@ -56,6 +56,8 @@ class Lease:
         self.keys: list[str] = []
         #: Says whether the store shows any other sign of a takeover.
         self.usurped: Callable[[], bool] = lambda: False
+        #: Done after each renewal.
+        self.chores: Callable[[], None] = lambda: None
         self._epoch: int | None = None
         self._until = 0.0
         self._lock = threading.RLock()
@@ -140,7 +142,9 @@ class Lease:
                 threading.Thread(target=self._renew, name="saga-overlay-lease", daemon=True).start()
 
     def _renew(self) -> None:
-        while not self._stopped.wait(self._state.lease / _RENEWALS_PER_LEASE):
+        pause = interval = self._state.lease / _RENEWALS_PER_LEASE
+        while not self._stopped.wait(pause):
+            pause = interval / 4
             with self._lock, contextlib.suppress(SagaError):
                 if self._stopped.is_set():
                     return
@@ -148,13 +152,15 @@ class Lease:
                 sent = now()
                 # A reply that comes too late may be to a renewal that landed too late.
                 if self._rewrite(Tenure(haunted=self.haunted), self.holds) and self.holds():
-                    self._until = sent + self._state.lease
+                    self._until, pause = sent + self._state.lease, interval
+                    self.chores()
 
     def _rewrite(self, tenure: Tenure, allowed: Callable[[], bool]) -> bool:
         assert self._epoch is not None
         state, key = self._state, self._state.owner(self._epoch)
         try:
-            with wire.attempt(allowed):
+            # One dead connection must leave time for another try.
+            with wire.attempt(allowed, timeout=state.lease / 2):
                 state.remote.adapter.put(key, self._seal(key, tenure), PLAIN, None, state.scratch)
         except RequestError:
             return False

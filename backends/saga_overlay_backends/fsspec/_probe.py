@@ -12,14 +12,15 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from saga_overlay.backend import STATE_DIRECTORY, SagaError
+from saga_overlay.backend import STATE_DIRECTORY, SagaError, StorageError
 from saga_overlay_backends.fsspec._adapters.base import ABSENT, Attributes, Stat, Upload
 from saga_overlay_backends.fsspec._memo import NONCE
-from saga_overlay_backends.fsspec._remote import Features, RejectedError, Remote, UnmetError
+from saga_overlay_backends.fsspec._remote import Features, RejectedError, Remote, Trail, UnmetError
 
 _FORMAT: Final = 1
 #: Seconds for which a result is believed. Servers get upgraded, and replaced.
 _GOOD_FOR: Final = 86_400
+_TRIES: Final = 4
 _FOLDER: Final = f"{STATE_DIRECTORY}/probes/"
 _UNSUPPORTED: Final = (400, 405, 501)
 
@@ -44,8 +45,16 @@ def features(remote: Remote, *, fresh: bool = False) -> Features:
         with contextlib.suppress(msgspec.DecodeError):
             result = msgspec.json.decode(found[1], type=_Result)
     if not (result and result.usable):
-        probe = _Probe(remote)
-        result = _Result(time=time.time(), features=probe.run())
+        for _ in range(_TRIES):
+            probe = _Probe(remote)
+            result = _Result(time=time.time(), features=probe.run())
+            if not (probe.disturbed and result.features.notes):
+                break
+        else:
+            # A request that arrived out of turn can look like a condition that was ignored.
+            raise StorageError(
+                f"cannot probe {remote.location!r}: requests keep getting lost; check the network"
+            )
         adapter.atomic = result.features.atomic
         probe.put(key, None, msgspec.json.encode(result))
     adapter.memory[key], adapter.atomic = result, result.features.atomic
@@ -60,6 +69,8 @@ class _Probe:
         self._stem = f"{_FOLDER}{time.time_ns() // 1000:014x}{secrets.token_hex(5)}."
         self._found: dict[str, bool] = {}
         self._notes: list[str] = []
+        #: A request of its own may have arrived out of turn.
+        self.disturbed = False
 
     def run(self) -> Features:
         try:
@@ -114,7 +125,11 @@ class _Probe:
         first, latest = self.put(key, None), self.put(key, None)
 
         def delete(expect: str) -> None:
-            self._remote.write(key, lambda: self._adapter.delete(key, expect) or "", lambda: None)
+            self._send(
+                key,
+                lambda: self._adapter.delete(key, expect) or "",
+                lambda: None if self._remote.head(key) else Stat(),
+            )
 
         self._refuses("delete", "a delete only if the key is unchanged", lambda: delete(first))
         if self._found["delete"]:
@@ -172,7 +187,15 @@ class _Probe:
             found = self._remote.get(key)
             return found[0] if found and found[1] == data else None
 
-        return self._remote.write(key, request, landed)
+        return self._send(key, request, landed)
+
+    def _send(self, key: str, request: Callable[[], str], landed: Callable[[], Stat | None]) -> str:
+        trail = Trail()
+        try:
+            return self._remote.write(key, request, landed, trail=trail)
+        finally:
+            if trail.flying:
+                self.disturbed = True
 
     def _refuses(self, name: str, what: str, request: Callable[[], object]) -> None:
         try:

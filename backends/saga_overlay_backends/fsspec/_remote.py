@@ -13,9 +13,10 @@ from typing import Final, Protocol, TypeVar
 
 from msgspec import Struct
 
-from saga_overlay.backend import NotFoundError, RefusedError, StorageError
+from saga_overlay.backend import InvalidInputError, NotFoundError, RefusedError, StorageError
 from saga_overlay_backends.fsspec._adapters import wire
 from saga_overlay_backends.fsspec._adapters.base import (
+    BAD_INPUT,
     NO_BUCKET,
     UNMET,
     Adapter,
@@ -40,6 +41,7 @@ _FIRST_PAUSE: Final = 0.04
 _ADVICE: Final = {
     None: "check the endpoint, the credentials and the network",
     401: "check the credentials",
+    501: "this storage cannot do that, so choose another",
     403: "check the credentials and their permissions",
 }
 
@@ -169,12 +171,14 @@ class Remote:
         fence: Fence | None = None,
         trail: Trail | None = None,
         verb: str = "write",
+        unchanged: Callable[[], bool] = lambda: True,
     ) -> str:
         """Make a request take effect once, and return the version that it made.
 
         A retry fails against its own first copy, so after any doubt ``landed`` is asked whether
-        the key holds what was sent. Raises :class:`UnmetError` for a rival's write, and
-        :class:`RefusedError` only if nothing can have been written.
+        the key holds what was sent, and if not, ``unchanged`` whether it was written at all.
+        Raises :class:`UnmetError` for a rival's write, and :class:`RefusedError` only if nothing
+        can have been written.
         """
         trail, failure = trail or Trail(), RequestError(None, "")
         for again in self._attempts():
@@ -190,16 +194,20 @@ class Remote:
                 finally:
                     trail.flying += max(attempt.sent - attempt.answered, 0)
                     trail.late |= bool(attempt.sent and fence and not fence.holds())
-            if not attempt.watched and failure.status in (502, 504):
-                trail.flying += 1
-            answered_unclearly = (failure.status or 0) >= 500 or failure.status == 409
-            trail.effect |= bool(trail.flying) or answered_unclearly
-            if trail.effect or failure.status == UNMET:
-                if (stat := landed()) is not None and (trail.effect or attempt.sent):
+            status = failure.status
+            # A reply can break off after its head, while the server is still at work.
+            cut_off = status is None and 0 < attempt.sent == attempt.answered
+            trail.flying += cut_off or (not attempt.watched and status in (502, 504))
+            broke = (status or 0) >= 500
+            doubtful = trail.effect or bool(trail.flying) or broke or status == 409
+            if doubtful or status == UNMET:
+                earlier, trail.effect = trail.effect, doubtful
+                if (stat := landed()) is not None and (doubtful or attempt.sent):
                     trail.effect = True
-                    trail.flying -= bool(trail.flying) and not answered_unclearly
+                    trail.flying -= bool(trail.flying) and not broke and status != 409
                     return stat.version
-                trail.effect = bool(trail.flying) or not self.adapter.atomic
+                # It may have landed, and been overwritten since.
+                trail.effect = earlier or bool(trail.flying) or (broke and not unchanged())
             if failure.status == UNMET:
                 raise UnmetError(key)
             if not again(failure):
@@ -247,6 +255,10 @@ class Remote:
             return NotFoundError(
                 f"the bucket of {self.location!r} does not exist ({cause}); "
                 "check its name, or create it"
+            )
+        if failure.status == BAD_INPUT:
+            return InvalidInputError(
+                f"cannot {verb} {self.url(key)!r}: {cause}; check the URL and the storage options"
             )
         advice = _ADVICE.get(failure.status, "check the storage and try again")
         message = f"cannot {verb} {self.url(key)!r}: {cause}; {advice}"

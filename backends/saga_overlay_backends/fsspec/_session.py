@@ -56,6 +56,8 @@ class RemoteSession(Session):
         #: The keys that it has written, or tried to.
         self._claims: list[str] = []
         self._records: list[str] = []
+        #: Claims of which a copy may yet arrive, after they were withdrawn.
+        self._ghosts: list[str] = []
         self._next_record: int | None = None if adopted else 0
         self._proposals: dict[int, tuple[Verdict, bytes, Trail]] = {}
         self._verdicts: dict[int, Verdict] = {}
@@ -65,17 +67,22 @@ class RemoteSession(Session):
         self._succession = threading.Lock()
         if not adopted:
             lease.usurped = self._has_foreign_verdict
+            lease.chores = self._lay_ghosts
 
     def await_stragglers(self, seconds: float) -> None:
         self._writer.quiet_at = now() + seconds
 
     def claim(self, record: bytes) -> None:
-        state = self._state
+        state, lease, trail = self._state, self._lease, Trail()
         self._claims.append(key := state.claim(next(self._claim_numbers)))
-        if self._lease.keys:
-            state.put(key, state.seal(key, record), fence=self._lease)
-        else:
-            self._lease.begin(lambda: state.put(key, state.seal(key, record)))
+        try:
+            if lease.keys:
+                state.put(key, state.seal(key, record), fence=lease, trail=trail)
+            else:
+                lease.begin(lambda: state.put(key, state.seal(key, record), trail=trail))
+        finally:
+            if trail.flying:
+                self._ghosts.append(key)
         if len(self._claims) == 1:
             self._forward.claimed_at = now()
 
@@ -145,8 +152,8 @@ class RemoteSession(Session):
             return Observation(landed=False)
         if self._is_succeeded():
             # The successor has undone all but what was on its way out when this process paused.
-            seen = self._backward.observe(operation) if trail and trail.late else None
-            return seen if seen and seen.ours else Observation(landed=False)
+            late = trail is not None and trail.late
+            return self._backward.observe_late(operation) if late else Observation(landed=False)
         return self._backward.observe(operation)
 
     def revert(self, operation: Operation) -> None:
@@ -159,7 +166,8 @@ class RemoteSession(Session):
         return kept
 
     def flush(self) -> None:
-        """A write that was acknowledged is the storage's to keep."""
+        """Undoing the next batch could bring back the version that a stray restore expects."""
+        self._writer.wait_for_quiet()
 
     def finish(
         self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
@@ -175,7 +183,7 @@ class RemoteSession(Session):
             if not self._is_succeeded() and (self._records or self._adopted):
                 # This ends the journal, so that no rollback is repeated on half of its backups.
                 self._remote.discard([self._state.record(0)])
-        spared = self._archive(archive) if committed else self._spare_for_sleeper()
+        spared = self._archive(archive) if committed else self._spare_for_sleeper(operations)
         self._sweep(spared, listing=self._adopted or self._writer.untidy or not committed)
         return []
 
@@ -201,6 +209,10 @@ class RemoteSession(Session):
         if not self._lease.keys:
             self._lease.begin(lambda: None)
         self._lease.ensure()
+
+    def _lay_ghosts(self) -> None:
+        """An older transaction would wait for such a claim, while this one gives way to it."""
+        self._remote.discard([key for key in self._ghosts if key not in self._claims])
 
     def _append(self, record: bytes) -> None:
         state = self._state
@@ -288,14 +300,15 @@ class RemoteSession(Session):
         bases = (Memo.of(operation).base for operation in archive.operations)
         return {state.data(base.name) for base in bases if base}.__contains__
 
-    def _spare_for_sleeper(self) -> Callable[[str], bool]:
-        """An owner that is only paused may need backups, to undo a write that it then sends."""
-        return lambda key: self._lease.haunted and key in self._backward.unused
+    def _spare_for_sleeper(self, operations: Sequence[Operation]) -> Callable[[str], bool]:
+        """An owner that is only paused may yet send a write, and then have to undo it."""
+        spared = self._backward.leave_for_sleeper(operations) if self._lease.haunted else set()
+        return spared.__contains__
 
     def _sweep(self, spared: Callable[[str], bool], *, listing: bool) -> None:
         """The lease goes after what it guards, and the verdict last."""
         state, remote, lease = self._state, self._remote, self._lease
-        keys = [*self._records, *self._backups.keys, *self._claims]
+        keys = [*self._records, *self._backups.keys, *self._claims, *self._ghosts]
         uploads = self._writer.started
         if listing:
             data, others = remote.each(state.keys, [DATA, OPEN])

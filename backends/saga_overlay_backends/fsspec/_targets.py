@@ -49,6 +49,8 @@ _DIALECTS: Final = (
 )
 _CACHES = re.compile(r"(?:(?:simplecache|filecache|blockcache|cached)(?:://)?::)+")
 _PASSWORD = re.compile(r"(://[^/:@]*):([^/]*)@")
+_UNESCAPED = re.compile(r"://[^/:@\[]*:(?![0-9]*(?:/|$))[^@]*[/#?][^@]*@")
+_CACHE_OPTIONS: Final = ("cache_storage", "cache_check", "check_files", "expiry_time", "same_names")
 _SECRET_NAME = re.compile("secret|key|token|pass|credential|connection_string|sas|auth", re.I)
 _ENVIRONMENT: Final = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_", "FSSPEC_")
 _CLIENTS: Final = 32
@@ -73,6 +75,11 @@ def open_backend(target: Any, options: OpenOptions) -> Backend:
     """The entry point for an fsspec filesystem, and for each scheme without one of its own."""
     secrets = list(_secrets(options.storage_options))
     if isinstance(target, str):
+        if _UNESCAPED.search(target):
+            raise InvalidInputError(
+                "the URL seems to hold a password with '/', '#' or '?' in it; "
+                "pass credentials as storage options"
+            )
         secrets += [text for _, word in _PASSWORD.findall(target) for text in (word, unquote(word))]
     elif options.storage_options:
         raise InvalidInputError("a filesystem has its options already; remove storage_options")
@@ -104,11 +111,14 @@ def open_backend(target: Any, options: OpenOptions) -> Backend:
 
 def _parse(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     if caches := _CACHES.match(url):
-        # A cache would hide other writers' changes. The options are nested, as for any chain.
+        # A cache would hide other writers' changes. Options may be nested, as for any chain.
         url = url[caches.end() :]
-        options = options.get(url.partition("://")[0], {})
-    scheme, _, rest = url.partition("://")
-    url = f"{scheme.lower()}://{rest}"
+        url = url if "://" in url else f"file://{os.path.abspath(url)}"
+        inner = url.partition("://")[0]
+        others = {inner, *_CACHE_OPTIONS, *caches[0].replace("://", "").split("::")}
+        options = {k: v for k, v in options.items() if k not in others} | options.get(inner, {})
+    scheme, separator, rest = url.partition("://")
+    url = f"{scheme.lower()}://{rest}" if separator else url
     dialect = next((d for d in _DIALECTS if scheme.lower() in d.schemes), None)
     if dialect is None:
         fs, root = fsspec.core.url_to_fs(url, **options)

@@ -117,7 +117,9 @@ class Writer:
 
         try:
             verb = "delete" if send is None else "write"
-            return remote.write(key, request, landed, fence=self.fence, trail=trail, verb=verb)
+            return remote.write(
+                key, request, landed, fence=self.fence, trail=trail, verb=verb, unchanged=unchanged
+            )
         except UnmetError:
             raise ConflictError(ConflictReason.DRIFT, [key]) from None
         finally:

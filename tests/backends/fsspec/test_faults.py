@@ -14,7 +14,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay_backends.fsspec import _remote
-from tests.services.proxy import After, Answer, Delay, DropReply, DropRequest, Straggle
+from tests.services.proxy import After, Answer, CutReply, Delay, DropReply, DropRequest, Straggle
 from tests.support.processes import cli, cli_json
 from tests.support.rules import about, once, writes
 from tests.support.storages import on
@@ -31,7 +31,7 @@ def short_pauses(monkeypatch):
 @pytest.mark.parametrize("old", [b"", BIG[: 6 << 20]], ids=["small", "joined"])
 def test_no_append_is_lost_or_doubled(bucket, proxy, old):
     chance, acknowledged = random.Random(1), []
-    faults = [DropReply(), DropRequest(), Delay(0.1), Straggle(0.1)]
+    faults = [DropReply(), CutReply(), DropRequest(), Delay(0.1), Straggle(0.1)]
     faults += [Answer(code, forward) for code in (409, 500, 503) for forward in (False, True)]
     injected = []
 
@@ -133,6 +133,77 @@ def test_a_request_that_arrives_late_finds_no_old_etag(bucket, proxy, ending):
     while rule.fired.end is None:
         time.sleep(0.05)
     assert (rule.fired.status, bucket.files()) == (412, {"a": b"old"})
+
+
+def test_a_restore_that_arrives_late_finds_no_old_etag(bucket, proxy):
+    bucket.fill({"a": b"idle"})
+    with bucket.open(proxy, lease=1.5) as store, store.transaction() as tx:
+        for data in (b"busy", b"idle"):
+            tx.write("a", data)
+            tx.publish()
+        proxy.rule = rule = once(lambda request: writes(request, "a"), Straggle(1))
+        tx.rollback()
+    while rule.fired.end is None:
+        time.sleep(0.05)
+    assert bucket.files() == {"a": b"idle"}
+
+
+def test_a_claim_that_arrives_after_it_was_withdrawn_blocks_nobody(bucket, proxy):
+    def append(tx, data):
+        tx.append("log", data)
+        tx.publish()
+
+    def younger():
+        with bucket.open(proxy, lease=1) as store, store.transaction(wait_timeout=20) as tx:
+            tx.write("b", b"younger")
+            append(tx, b"2")
+
+    with bucket.open(proxy) as store, ThreadPoolExecutor(1) as pool:
+        with store.transaction(wait_timeout=10) as older:
+            append(older, b"1")
+            proxy.rule = rule = once(
+                lambda r: r.method == "PUT" and about(r, "claim-"), Straggle(1)
+            )
+            rival = pool.submit(younger)
+            while not (rule.fired and rule.fired.end):
+                time.sleep(0.05)
+            older.write("b", b"older")
+        rival.result()
+    assert bucket.files() == {"log": b"12", "b": b"younger"}
+
+
+def test_an_upload_whose_reply_breaks_off_is_not_taken_for_refused(bucket, proxy):
+    def rule(request):
+        if request.method == "POST" and about(request, "/big?uploadId"):
+            proxy.rule = lambda request: Answer(403) if request.method == "POST" else None
+            return CutReply()
+        return None
+
+    bucket.fill({"big": b"old"})
+    with bucket.open(proxy, lease=1) as store:
+        proxy.rule = rule
+        with store.transaction() as tx:
+            tx.write("big", BIG)
+    assert bucket.files() == {"big": BIG}
+
+
+def test_a_write_that_landed_with_a_500_and_was_then_edited_keeps_its_backup(bucket, proxy):
+    def edit():
+        bucket.fill({"a": bucket.read("a") + b"+theirs"})
+
+    def rule(request):
+        if writes(request, "a"):
+            proxy.rule = once(lambda request: request.path.endswith("/a"), edit)
+            return Answer(500, forward=True)
+        return None
+
+    bucket.fill({"a": b"old"})
+    with bucket.open(proxy) as store, pytest.raises(so.RollbackError) as caught:
+        proxy.rule = rule
+        with store.transaction() as tx:
+            tx.write("a", b"new")
+    assert bucket.read_kept(caught.value.recovery.backups[0].backup) == b"old"
+    assert bucket.files() == {"a": b"new+theirs"}
 
 
 def test_the_store_goes_down_between_the_append_and_its_rollback(bucket, proxy, state_home):

@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 import saga_overlay as so
-from tests.services.proxy import After
+from tests.services.proxy import After, Answer, Delay
 from tests.support.bank import ACCOUNTS, audit, bank
 from tests.support.processes import cli_json, die, start, was_killed
 from tests.support.rules import about, once, writes
@@ -98,7 +98,7 @@ def test_a_write_that_slips_out_after_the_takeover_is_taken_back(bucket, proxy, 
     bucket.fill(old)
 
     def owner():
-        with pytest.raises(so.StorageError, match="taken over"):
+        with pytest.raises(so.SagaError, match=r"taken over|copy .*/kept/.* back"):
             with bucket.open(proxy, lease=LEASE) as store, store.transaction() as tx:
                 tx.delete("a") if change == "delete" else tx.write("a", b"late")
 
@@ -114,7 +114,52 @@ def test_a_write_that_slips_out_after_the_takeover_is_taken_back(bucket, proxy, 
     pid = start(owner)
     assert not was_killed(pid)
     assert proxy.rule.fired.status in (200, 204)
-    assert (bucket.files(), bucket.leftovers()) == (old, [])
+    if change == "delete":
+        [kept] = [name for name in bucket.state("kept") if name.endswith("/0")]
+        assert bucket.read(f".saga/{kept}") == b"old"
+    else:
+        assert (bucket.files(), bucket.leftovers()) == (old, [])
+
+
+@pytest.mark.parametrize("change", ["replace", "delete"])
+def test_an_owner_that_wakes_leaves_a_later_run_of_the_same_job_alone(bucket, proxy, change):
+    def job(store):
+        with store.transaction() as tx:
+            for name in ("x", "y"):
+                tx.delete(name) if change == "delete" else tx.write(name, b"new")
+
+    def owner():
+        with pytest.raises(so.SagaError), bucket.open(proxy, lease=LEASE) as store:
+            job(store)
+
+    def rule(request):
+        if request.method not in ("PUT", "DELETE") or not request.path.endswith(("/x", "/y")):
+            return None
+        return After(lambda: os.kill(pid, signal.SIGSTOP)) if "/x" in request.path else Answer(403)
+
+    bucket.fill({"x": b"old", "y": b"old"})
+    proxy.rule = rule
+    pid = start(owner)
+    try:
+        os.waitpid(pid, os.WUNTRACED)
+        with bucket.open() as store:
+            job(store)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert not was_killed(pid)
+    assert bucket.files() == ({} if change == "delete" else {"x": b"new", "y": b"new"})
+
+
+def test_one_renewal_that_hangs_does_not_cost_the_lease(bucket, proxy):
+    with bucket.open(proxy, lease=2) as store, store.transaction() as tx:
+        tx.write("a", b"new")
+        tx.publish()
+        proxy.rule = once(lambda request: about(request, "owner-0"), Delay(60))
+        time.sleep(3)
+        assert [name[-7:] for name in bucket.state("open") if "owner" in name] == ["owner-0"]
+        assert store._store._backend.claimants()[0].live
+    assert proxy.rule.fired.end is None
+    assert not any(about(request, "owner-1") for request in proxy.log)
 
 
 def test_nothing_is_sent_on_a_lease_that_has_run_out(bucket, proxy):

@@ -5,9 +5,9 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay_backends.fsspec import _backend, _probe
-from tests.services.proxy import Answer
+from tests.services.proxy import Answer, DropReply
 from tests.support.processes import cli, cli_json
-from tests.support.rules import about
+from tests.support.rules import about, once
 from tests.support.storages import Bucket, on
 
 ALL = {"atomic_write", "conditional_write", "conditional_delete", "native_append", "durable"}
@@ -97,6 +97,16 @@ def test_a_failure_during_the_probe_is_not_taken_for_an_answer(bucket, proxy):
     with pytest.raises(so.StorageError, match="403"):
         bucket.open(proxy).__enter__()
     assert bucket.state() == []
+
+
+@pytest.mark.parametrize("nth", [0, 1])
+def test_a_lost_reply_does_not_spoil_the_result(bucket, proxy, nth):
+    proxy.rule = once(
+        lambda r: r.method == "DELETE" and "if-match" in r.headers, DropReply(), nth=nth
+    )
+    with bucket.open(proxy) as store:
+        assert store.capabilities.conditional_delete
+    assert proxy.rule.fired
 
 
 def test_reading_needs_no_write(bucket, proxy):

@@ -29,7 +29,7 @@ async def test_a_url_on_either_loop(bucket):
     assert (bucket.files(), bucket.leftovers()) == ({"a/b": b"x"}, [])
 
 
-@pytest.mark.parametrize("how", ["asynchronous", "nested", "cache", "cached url"])
+@pytest.mark.parametrize("how", ["asynchronous", "nested", "cache", "url", "flat options"])
 @pytest.mark.asyncio
 async def test_a_wrapped_filesystem_keeps_its_conditions(bucket, tmp_path, how):
     target, options = bucket.target, None
@@ -42,7 +42,8 @@ async def test_a_wrapped_filesystem_keeps_its_conditions(bucket, tmp_path, how):
         cache = fsspec.filesystem("simplecache", fs=bucket.fs, cache_storage=str(tmp_path))
         target = DirFileSystem(bucket.path, cache)
     else:
-        target, options = f"simplecache::{bucket.url}", {"s3": bucket.options}
+        target, options = f"simplecache::{bucket.url}", bucket.options
+        options = {"s3": options} if how == "url" else options
     async with so.open_store(target, storage_options=options, require="conditional_write") as store:
         for data in (b"first", b"second"):
             bucket.fill({"a": data})
@@ -56,6 +57,8 @@ def test_a_local_directory_gets_the_local_backend(disk, wrap):
     fs = wrap(LocalFileSystem())
     target = DirFileSystem(str(disk.root), fs, asynchronous=getattr(fs, "asynchronous", False))
     with sync.open_store(target, require="native_append") as store:
+        assert store.location == str(disk.root)
+    with sync.open_store(f"simplecache::{disk.root}") as store:
         assert store.location == str(disk.root)
 
 
@@ -72,10 +75,15 @@ def test_targets_that_name_no_store(bucket):
         (LocalFileSystem(), "no directory"),
         (f"{bucket.url}/../other", r"\.\."),
         (f"{bucket.url}?versionId=1", "storage options"),
+        ("s3://key:se/cret@saga/x", r"\Athe URL seems to hold a password [^:]*\Z"),
+        (f"sftp://me:se#cret@127.0.0.1:{bucket.port}/x", r"\Athe URL seems to hold a password"),
+        ("s3://no good/x", "not a valid name"),
     ]:
         options = bucket.options if isinstance(target, str) else None
         with pytest.raises(so.InvalidInputError, match=cause):
             sync.open_store(target, storage_options=options).__enter__()
+    with pytest.raises(so.InvalidInputError, match="secert"):
+        sync.open_store(bucket.url, storage_options=bucket.options | {"secert": "x"}).__enter__()
     assert cli("recover", bucket.url, *bucket.flags()).returncode == 2
     assert bucket.names() == []
 

@@ -55,6 +55,8 @@ class RequestError(Exception):
 #: The statuses for an ``expect`` that does not hold, and for a bucket that does not exist.
 UNMET: Final = 412
 NO_BUCKET: Final = 410
+#: For a request that the client would not even make.
+BAD_INPUT: Final = 0
 
 
 class Upload(abc.ABC):

@@ -17,6 +17,7 @@ from saga_overlay.backend import STATE_DIRECTORY
 from saga_overlay_backends.fsspec._adapters import wire
 from saga_overlay_backends.fsspec._adapters.base import (
     ABSENT,
+    BAD_INPUT,
     NO_BUCKET,
     UNMET,
     Attributes,
@@ -310,6 +311,8 @@ def _stat(reply: Mapping[str, Any], size: int) -> Stat:
 
 def _translate(error: Exception) -> RequestError:
     if isinstance(error, ParamValidationError):
+        if "Invalid bucket name" in str(error):
+            return RequestError(BAD_INPUT, "that is not a valid name for a bucket")
         return RequestError(400, str(error))
     if isinstance(error, IncompleteReadError):
         return RequestError(None, str(error))

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from saga_overlay_backends.fsspec._adapters.base import RequestError
+from saga_overlay_backends.fsspec._adapters.base import BAD_INPUT, RequestError
 
 if TYPE_CHECKING:
     import aiohttp
@@ -30,6 +30,8 @@ class HeldBackError(RequestError):
 @dataclass
 class Attempt:
     allowed: Callable[[], bool]
+    #: Seconds after which to give the request up, where the client lets us.
+    timeout: float | None = None
     #: Whether the client's requests pass this module. If not, the counts say nothing.
     watched: bool = False
     sent: int = 0
@@ -45,9 +47,9 @@ class Attempt:
 
 
 @contextlib.contextmanager
-def attempt(allowed: Callable[[], bool]) -> Iterator[Attempt]:
+def attempt(allowed: Callable[[], bool], timeout: float | None = None) -> Iterator[Attempt]:
     """Counts the requests that this thread makes, and holds back those that are not allowed."""
-    token = _current.set(watch := Attempt(allowed))
+    token = _current.set(watch := Attempt(allowed, timeout))
     try:
         yield watch
     finally:
@@ -73,7 +75,8 @@ def run(
 
     async def task() -> _T:
         _current.set(watch)
-        return await request()
+        async with asyncio.timeout(watch.timeout if watch else None):
+            return await request()
 
     try:
         return asyncio.run_coroutine_threadsafe(task(), loop).result()
@@ -100,7 +103,8 @@ def no_reply(error: Exception) -> RequestError:
         if isinstance(cause, aiohttp.ClientError | OSError):
             return RequestError(None, f"{type(cause).__name__}: {cause}".removesuffix(": "))
         cause = cause.__cause__ or cause.__context__
-    return RequestError(None, f"{type(error).__name__}: {error}", transient=False)
+    status = BAD_INPUT if isinstance(error, TypeError) and not current().sent else None
+    return RequestError(status, f"{type(error).__name__}: {error}", transient=False)
 
 
 @functools.cache
