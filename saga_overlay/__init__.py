@@ -1,7 +1,7 @@
 """All-or-nothing changes to many files, from async Python."""
 
 from saga_overlay._api.functions import open_store, transaction
-from saga_overlay._api.overlays import apply_overlay, overlay_digest
+from saga_overlay._api.overlays import apply_overlay, freeze_overlay, overlay_digest, plan_overlay
 from saga_overlay._api.store import Store
 from saga_overlay._api.streams import Reader, Writer
 from saga_overlay._api.transaction import Transaction
@@ -19,6 +19,7 @@ from saga_overlay._model.errors import (
     TransactionClosedError,
     UnsupportedError,
 )
+from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import (
     ABSENT,
     Backup,
@@ -56,6 +57,7 @@ __all__ = [
     "NotFoundError",
     "Pending",
     "Phase",
+    "Plan",
     "Reader",
     "Recovery",
     "RecoveryReport",
@@ -71,8 +73,10 @@ __all__ = [
     "UnsupportedError",
     "Writer",
     "apply_overlay",
+    "freeze_overlay",
     "open_store",
     "overlay_digest",
+    "plan_overlay",
     "transaction",
 ]
 

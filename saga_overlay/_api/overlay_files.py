@@ -2,34 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
 
 from saga_overlay._api.files import Files, must_be_awaited
+from saga_overlay._api.sources import Opener, Source, SourceOptions
 from saga_overlay._engine.interrupts import io
 from saga_overlay._engine.monitor import Monitor
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.paths import PathArg
-from saga_overlay._overlay import staging
+from saga_overlay._model.plans import Plan, check_plan
+from saga_overlay._overlay import approval, staging
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.layout import Into, Layout
 from saga_overlay._overlay.source import read_overlay
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Request:
+    """A source and its options, as they were given."""
+
+    source: Source
+    source_options: SourceOptions = None
+    into: Into = ""
+    prune: bool = False
+    exclude: str | Iterable[str] = ()
+    expect_digest: str | None = None
+    plan: Plan | PathArg | None = None
 
 
 class OverlayFiles(Files):
     @must_be_awaited
     async def apply_overlay(
         self,
-        source: PathArg,
+        source: Source,
         *,
         into: Into = "",
         prune: bool = False,
         exclude: str | Iterable[str] = (),
         expect_digest: str | None = None,
+        plan: Plan | PathArg | None = None,
+        source_options: SourceOptions = None,
     ) -> str:
-        """Stage the files of a folder that differ from the store's. Returns the folder's digest."""
-        async with self._gate:
-            monitor = self._driver.monitor.fork()
-            layout = await lay_out(source, into, prune, exclude, expect_digest, monitor)
+        """Stage the files of a source that differ from the store's. Returns the source's digest."""
+        request = Request(
+            source=source,
+            source_options=source_options,
+            into=into,
+            prune=prune,
+            exclude=exclude,
+            expect_digest=expect_digest,
+            plan=plan,
+        )
+        async with self._gate, lay_out(request, self._driver.monitor.fork()) as layout:
             await self._stage_overlay(layout)
             return layout.overlay.digest
 
@@ -37,18 +63,25 @@ class OverlayFiles(Files):
         await staging.stage(layout, self._driver, self._gate.check)
 
 
-async def lay_out(
-    source: PathArg,
-    into: Into,
-    prune: bool,
-    exclude: str | Iterable[str],
-    expect_digest: str | None,
-    monitor: Monitor,
-) -> Layout:
+@contextlib.asynccontextmanager
+async def lay_out(request: Request, monitor: Monitor) -> AsyncIterator[Layout]:
     """Read a source, and check all that can be checked without the store."""
-    expected = None if expect_digest is None else check_digest(expect_digest, "expect_digest")
-    excludes = Excludes(exclude)
-    overlay = await io(
-        lambda: read_overlay(source, excludes, monitor, expected), on_interrupt=monitor.stop
-    )
-    return Layout.of(overlay, into, prune)
+    given, into, expected, plan = request.plan, request.into, request.expect_digest, None
+    expected = None if expected is None else check_digest(expected, "expect_digest")
+    excludes = Excludes(request.exclude)
+    if given is not None:
+        plan = await io(lambda: check_plan(given))
+        approval.check_options(plan, into, request.prune, excludes, expected)
+        excludes, expected = Excludes(plan.exclude), plan.digest
+    with contextlib.ExitStack() as stack:
+        opener = Opener(stack, excludes, monitor)
+        overlay = await io(
+            lambda: read_overlay(
+                opener.open(request.source, request.source_options), excludes, monitor, expected
+            ),
+            on_interrupt=monitor.stop,
+        )
+        if plan is None:
+            yield Layout.of(overlay, into, request.prune)
+        else:
+            yield approval.approved_layout(plan, overlay, into)

@@ -30,6 +30,17 @@ _EXIT_CODES: Final = {
 }
 
 
+class Styled(str):
+    """A line of a diff: it keeps its tabs, and has this SGR colour on a terminal."""
+
+    colour: str | None
+
+    def __new__(cls, text: str, colour: str | None) -> Styled:
+        line = super().__new__(cls, text)
+        line.colour = colour
+        return line
+
+
 @dataclass(frozen=True)
 class Report:
     """The result of a command, in both forms."""
@@ -47,8 +58,8 @@ class Report:
     @classmethod
     def of_error(cls, error: so.SagaError) -> Report:
         code = next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)
-        names = ("reason", "paths", "retryable", "recovery")
-        details = {name: getattr(error, name) for name in names if hasattr(error, name)}
+        names = ("reason", "paths", "retryable", "missing", "unexpected", "drifted", "recovery")
+        details = {name: vars(error)[name] for name in names if name in vars(error)}
         return cls.failure(type(error).__name__, str(error), code, **details)
 
     def show(self, as_json: bool) -> int:
@@ -69,8 +80,9 @@ def _print(lines: list[str], stream: TextIO | None) -> bool:
     if stream is None:
         return False
     try:
+        colours = stream.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
         for line in lines:
-            print(printable(line, stream.encoding), file=stream)
+            print(_render(line, stream.encoding, colours), file=stream)
         stream.flush()
     except OSError as error:
         # Python flushes once more as it exits, and would fail again.
@@ -79,10 +91,18 @@ def _print(lines: list[str], stream: TextIO | None) -> bool:
     return True
 
 
+def _render(line: str, encoding: str, colours: bool) -> str:
+    if not isinstance(line, Styled):
+        return printable(line, encoding)
+    text = "\t".join(printable(part, encoding) for part in line.split("\t"))
+    return f"\x1b[{line.colour}m{text}\x1b[0m" if colours and line.colour else text
+
+
 def printable(line: str, encoding: str) -> str:
     """A file's name must not be able to drive the terminal, nor to break the output's encoding."""
-    safe = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-    return safe.encode(encoding, "backslashreplace").decode(encoding)
+    if not line.isprintable():
+        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def count(number: int, noun: str) -> str:

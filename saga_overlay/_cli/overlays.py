@@ -1,17 +1,33 @@
 """The commands that start from a source."""
 
-from typing import Annotated
+from typing import Annotated, Any, Final
 
 import typer
 
 import saga_overlay as so
+from saga_overlay._api.overlay_files import Request
+from saga_overlay._api.overlays import commit_layout, open_both, review
+from saga_overlay._api.sources import directory_of, shown
+from saga_overlay._api.store import check_transaction_options
 from saga_overlay._cli import arguments, overlay_reports
 from saga_overlay._cli.options import Json, Lease, StorageOption, Target
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
-from saga_overlay._model.errors import redact
+from saga_overlay._engine.interrupts import io
+from saga_overlay._engine.monitor import log
 
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A folder.")]
+_APPLIES_KEPT: Final = 10
+
+Source = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A folder, or a zip or tar file: a path or a URL.")
+]
+Into = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PREFIX", help="Where in TARGET the files go. Repeat it for mirrors."),
+]
+Prune = Annotated[
+    bool, typer.Option("--prune", help="Delete what SOURCE lacks, below --into only.")
+]
 Exclude = Annotated[
     list[str] | None,
     typer.Option(
@@ -19,23 +35,29 @@ Exclude = Annotated[
         help="Leave out what matches, as in .gitignore. '!GLOB' brings back what is skipped.",
     ),
 ]
+ExpectDigest = Annotated[
+    str | None, typer.Option(metavar="D", help="Refuse a SOURCE with another digest.")
+]
 
 
 def apply(
     source: Source,
     target: Target,
-    into: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PREFIX", help="Where in TARGET the files go. Repeat it for mirrors."),
-    ] = None,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Delete what SOURCE lacks, below --into only.")
-    ] = False,
+    into: Into = None,
+    prune: Prune = False,
     exclude: Exclude = None,
     label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
-    expect_digest: Annotated[
-        str | None, typer.Option(metavar="D", help="Refuse a SOURCE with another digest.")
+    expect_digest: ExpectDigest = None,
+    plan: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Apply just this plan, with its options, or nothing."),
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
+    ] = False,
+    no_history: Annotated[
+        bool, typer.Option("--no-history", help="Keep no old versions, so it cannot be undone.")
+    ] = False,
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -43,24 +65,87 @@ def apply(
     """Put the files of SOURCE into TARGET: all of them, or none."""
 
     async def command(run: Run) -> Report:
-        def on_event(event: so.Event) -> None:
-            run.on_event(event)
-            if event.commit is not None:
-                run.report = overlay_reports.applied(event.commit, redact(target))
-
-        commit = await so.apply_overlay(
-            source,
-            target,
+        check_transaction_options(label, 0, None)
+        source_options, options = _share(storage_option, source, target)
+        request = Request(
+            source=source,
+            source_options=source_options,
             into=into or "",
             prune=prune,
             exclude=exclude or (),
             expect_digest=expect_digest,
-            label=label,
-            on_event=on_event,
-            lease=lease,
-            storage_options=arguments.storage_options(storage_option),
+            plan=plan,
         )
-        return overlay_reports.applied(commit, redact(target))
+        if dry_run:
+            return overlay_reports.planned(
+                (await review(request, target, options, run.on_event))[0], None
+            )
+        opening = open_both(request, target, run.on_event, storage_options=options, lease=lease)
+        async with opening as (layout, store):
+            undo_at = None if no_history else store.location
+
+            def report(commit: so.Commit) -> Report:
+                run.report = overlay_reports.applied(commit, shown(target), undo_at, bool(options))
+                return run.report
+
+            def on_event(event: so.Event) -> None:
+                run.on_event(event)
+                if event.commit is not None:
+                    report(event.commit)
+
+            done = report(
+                await commit_layout(
+                    layout, store, label=label, undoable=not no_history, on_event=on_event
+                )
+            )
+            try:
+                await store._trim_applies(_APPLIES_KEPT)
+            except so.SagaError as error:
+                # An exit code other than 0 would say that the files are unchanged.
+                log.warning("older history was not removed: %s", error)
+            return done
+
+    return execute(command, as_json)
+
+
+def plan(
+    source: Source,
+    target: Target,
+    into: Into = None,
+    prune: Prune = False,
+    exclude: Exclude = None,
+    git_ref: Annotated[
+        str | None,
+        typer.Option(metavar="REF", help="Compare with this commit, not with the files on disk."),
+    ] = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Show the changed lines.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 6 if anything differs.")] = False,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Save the plan, for apply --plan."),
+    ] = None,
+    expect_digest: ExpectDigest = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Say what applying SOURCE would change in TARGET, and write nothing there."""
+
+    async def command(run: Run) -> Report:
+        source_options, options = _share(storage_option, source, target)
+        request = Request(
+            source=source,
+            source_options=source_options,
+            into=into or "",
+            prune=prune,
+            exclude=exclude or (),
+            expect_digest=expect_digest,
+        )
+        made, lines = await review(
+            request, target, options, run.on_event, git_ref=git_ref, diff=diff
+        )
+        if output is not None:
+            await io(lambda: made.save(output))
+        return overlay_reports.planned(made, lines if diff else None, check=check)
 
     return execute(command, as_json)
 
@@ -74,12 +159,51 @@ def digest(
     """Print the digest of SOURCE, for apply --expect-digest."""
 
     async def command(run: Run) -> Report:
-        if arguments.storage_options(storage_option):
-            raise so.InvalidInputError("a folder takes no storage options; remove them")
-        value = await so.overlay_digest(source, exclude=exclude or (), on_event=run.on_event)
+        value = await so.overlay_digest(
+            source,
+            exclude=exclude or (),
+            source_options=arguments.storage_options(storage_option),
+            on_event=run.on_event,
+        )
         return Report([value], {"digest": value})
 
     return execute(command, as_json)
 
 
-COMMANDS = (apply, digest)
+def freeze(
+    source: Source,
+    destination: Annotated[
+        str, typer.Argument(metavar="DESTINATION", help="A local folder that does not exist yet.")
+    ],
+    exclude: Exclude = None,
+    expect_digest: ExpectDigest = None,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Make a read-only copy of SOURCE, and print its digest."""
+
+    async def command(run: Run) -> Report:
+        value = await so.freeze_overlay(
+            source,
+            destination,
+            exclude=exclude or (),
+            expect_digest=expect_digest,
+            source_options=arguments.storage_options(storage_option),
+            on_event=run.on_event,
+        )
+        return Report([value], {"digest": value}, changes_files=True)
+
+    return execute(command, as_json)
+
+
+def _share(
+    pairs: list[str] | None, source: str, target: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options of the source and of the target. If neither is a URL, the target refuses them."""
+    options = arguments.storage_options(pairs)
+    if directory_of(source) is not None:
+        return {}, options
+    return options, options if directory_of(target) is None else {}
+
+
+COMMANDS = (apply, plan, digest, freeze)

@@ -93,11 +93,33 @@ _CONFLICTS = {
 class ConflictError(SagaError):
     """Someone else got there first. The files are unchanged or rolled back."""
 
+    #: If a plan was refused: the files that it counts on and are gone, those that it does not
+    #: know of, and those with other content or another executable bit.
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+    drifted: tuple[str, ...] = ()
+
     def __init__(self, reason: ConflictReason, paths: Iterable[str], detail: str = "") -> None:
         self.reason = reason
         self.paths = tuple(sorted(paths))
         advice, self.retryable = _CONFLICTS[reason]
         super().__init__(f"{name_paths(self.paths)}: {advice}" + (f" ({detail})" if detail else ""))
+
+
+def stale_plan(
+    missing: Iterable[str], unexpected: Iterable[str], drifted: Iterable[str]
+) -> ConflictError:
+    groups = {
+        "missing": tuple(sorted(missing)),
+        "unexpected": tuple(sorted(unexpected)),
+        "drifted": tuple(sorted(drifted)),
+    }
+    error = ConflictError(ConflictReason.FAILED_EXPECTATION, sum(groups.values(), ()))
+    vars(error).update(groups)
+    lines = [f"  {name}: {name_paths(paths)}" for name, paths in groups.items() if paths]
+    head = "the target is not as the plan found it; look at these files, then plan again"
+    error.args = ("\n".join([head, *lines]),)
+    return error
 
 
 class RecoveryRequiredError(SagaError):

@@ -1,8 +1,8 @@
 """Which paths an overlay leaves alone."""
 
 import re
-from collections.abc import Iterable
-from typing import Final
+from collections.abc import Callable, Iterable
+from typing import Final, TypeAlias
 
 from pathspec import GitIgnoreSpec
 
@@ -25,6 +25,9 @@ DEFAULTS: Final = (
     ".#*",
     r"\#*#",
 )
+_ANYWHERE: Final = "^(?:.+/)?"
+
+_Search: TypeAlias = Callable[[str], object]
 
 
 class Excludes:
@@ -35,6 +38,7 @@ class Excludes:
         try:
             self.patterns = [_as_meant(pattern) for pattern in given]
             self._spec = GitIgnoreSpec.from_lines([*defaults, *map(_one_line, self.patterns)])
+            self._floating, self._anchored = _sieves(self._spec)
         except (TypeError, ValueError, AttributeError, re.error) as error:
             raise InvalidInputError(f"exclude must be .gitignore patterns: {error}") from None
 
@@ -52,7 +56,26 @@ class Excludes:
         return Excludes(patterns, defaults=()) if prefix and patterns else None
 
     def match(self, path: str, *, directory: bool) -> bool:
-        return bool(self._spec.match_file(_one_line(path) + "/" * directory))
+        text = _one_line(path) + "/" * directory
+        if not (self._floating("/" + text) or (self._anchored and self._anchored(text))):
+            return False
+        return bool(self._spec.match_file(text))
+
+
+def _sieves(spec: GitIgnoreSpec) -> tuple[_Search, _Search | None]:
+    """Most paths match no pattern at all, and two searches tell that much faster than pathspec."""
+    floating, anchored = ["(?!)"], []
+    for pattern in spec.patterns:
+        if (regex := getattr(pattern, "regex", None)) is not None:
+            text = re.sub(r"\(\?P<\w+>/\)", "/", regex.pattern)
+            if text.startswith(_ANYWHERE):
+                floating.append(text.removeprefix(_ANYWHERE))
+            else:
+                anchored.append(text)
+    return (
+        re.compile(f"/(?:{'|'.join(floating)})").search,
+        re.compile("|".join(anchored)).search if anchored else None,
+    )
 
 
 def _as_meant(pattern: str) -> str:

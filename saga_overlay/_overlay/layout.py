@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePath
 from typing import TypeAlias
 
 from saga_overlay._engine.workspace import Skip, is_listed, not_a_file, too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import PathArg, ancestors, check_path, check_prefix, is_within, join
+from saga_overlay._model.plans import Plan
+from saga_overlay._overlay.folder import SHORT
 from saga_overlay._overlay.source import Overlay, SourceFile
+from saga_overlay._overlay.tree import fold
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay.backend import Entry, Kind
 
@@ -28,10 +30,12 @@ class Layout:
     prefixes: list[str]
     #: The prefixes to prune, each with what to pass over in it.
     pruned: dict[str, Skip]
+    #: What was approved, if anything.
+    plan: Plan | None = None
 
     @classmethod
     def of(cls, overlay: Overlay, into: Into, prune: bool) -> Layout:
-        given = [] if callable(into) else _several(into)
+        given = [] if callable(into) else several(into)
         prefixes = list(dict.fromkeys(map(check_prefix, given)))
         if not (given or callable(into)):
             raise InvalidInputError("into names no prefix; give one, or '.' for the root")
@@ -43,20 +47,26 @@ class Layout:
             raise InvalidInputError("prune never deletes from .git; choose another prefix")
         if prune and not overlay.files:
             raise InvalidInputError(
-                f"the source {str(overlay.root)!r} has no files, so prune would delete everything; "
-                "check the path"
+                f"the source {overlay.origin.name!r} has no files, "
+                "so prune would delete everything; check the path"
             )
         if len(prefixes) * len(overlay.files) > limits.FILES:
             raise too_many_files()
         targets: dict[str, SourceFile] = {}
         if callable(into):
-            pairs = ((path, file) for file in overlay.files for path in _several(into(file.path)))
+            pairs = (
+                (check_path(path), file)
+                for file in overlay.files
+                for path in several(into(file.path))
+            )
         else:
             pairs = (
                 (join(prefix, file.path), file) for prefix in prefixes for file in overlay.files
             )
         for path, file in pairs:
-            if (first := targets.setdefault(check_path(path), file)) is not file:
+            if len(path) > SHORT:
+                check_path(path)
+            if (first := targets.setdefault(path, file)) is not file:
                 raise InvalidInputError(
                     f"{first.path!r} and {file.path!r} would both go to {path!r}; change into"
                 )
@@ -66,17 +76,24 @@ class Layout:
     def footprint(self) -> Footprint:
         return Footprint(writes=self.pruned or self.targets)
 
-    def check_nesting(self, root: Path) -> None:
+    def check_nesting(self, root: PurePath) -> None:
         """Refuse to copy a source into itself, to prune it away, or to misread an exclusion."""
-        source = self.overlay.root
+        origin = self.overlay.origin
+        source = origin.place
         for pattern in self.overlay.excludes.patterns:
             if any(
-                len(base.parts) > 2 and pattern.startswith(f"{base}/") for base in (source, root)
+                base
+                and base.is_absolute()
+                and len(base.parts) > 2
+                and pattern.startswith(f"{base}/")
+                for base in (source, root)
             ):
                 raise InvalidInputError(
                     f"the exclude pattern {pattern!r} is an absolute path; "
                     f"make it relative to the source"
                 )
+        if source is None:
+            return
         if source != root and source.is_relative_to(root):
             inner = source.relative_to(root).as_posix()
             for path, file in self.targets.items():
@@ -86,33 +103,40 @@ class Layout:
                     )
         for prefix in self.prefixes:
             destination = root / prefix
-            if destination != source and destination.is_relative_to(source):
-                inner = destination.relative_to(source).as_posix()
-                if is_listed(join(inner, "x"), "", _skipper(self.overlay, "")):
-                    raise InvalidInputError(
-                        f"the target {str(destination)!r} is inside the source; "
-                        "exclude it, or choose another"
-                    )
-            if (
-                destination != source
-                and prefix in self.pruned
-                and source.is_relative_to(destination)
-            ):
+            if destination == source:
+                continue
+            if self.overlay.takes_in(destination):
+                raise InvalidInputError(
+                    f"the target {str(destination)!r} is inside the source; "
+                    "exclude it, or choose another"
+                )
+            if prefix in self.pruned and source.is_relative_to(destination):
                 inner = source.relative_to(root).as_posix()
-                if is_listed(join(inner, "x"), prefix, self.pruned[prefix]):
-                    raise InvalidInputError(
-                        f"prune would delete the source {str(source)!r}; exclude it, or move it"
-                    )
+                names = (join(inner, path) for path in ("x", *self.overlay.tree.files))
+                for path in [inner] if origin.is_file else names:
+                    if is_listed(path, prefix, self.pruned[prefix]):
+                        raise InvalidInputError(
+                            f"prune would delete the source {origin.name!r}; exclude it, or move it"
+                        )
+
+    def unwanted(self, listings: Iterable[Mapping[str, Kind]]) -> set[str]:
+        """The stored files that pruning deletes."""
+        return {
+            check_path(path)
+            for listing in listings
+            for path in listing.keys() - self.targets.keys()
+            if listing[path] is Kind.FILE and not self._spared(path)
+        }
 
     def check_spelling(self, listing: Mapping[str, Kind], stored: Mapping[str, Entry]) -> None:
         """Where the storage ignores case, a surplus name can be the very file that is wanted."""
         unlisted = {
-            _fold(path): path
+            fold(path): path
             for path, entry in stored.items()
             if entry.kind is Kind.FILE and path not in listing
         }
         for path in listing if unlisted else ():
-            if path not in self.targets and (twin := unlisted.get(_fold(path))):
+            if path not in self.targets and (twin := unlisted.get(fold(path))):
                 raise InvalidInputError(
                     f"this storage takes {path!r} and {twin!r} for one file; rename it first"
                 )
@@ -145,11 +169,7 @@ class Layout:
         )
 
 
-def _fold(path: str) -> str:
-    return unicodedata.normalize("NFD", path).casefold()
-
-
-def _several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
+def several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
     if isinstance(value, str | os.PathLike):
         return [value]
     if isinstance(value, Iterable) and not isinstance(value, bytes):
@@ -163,7 +183,8 @@ def _skipper(overlay: Overlay, prefix: str) -> Skip:
     def skip(path: str, kind: Kind) -> bool:
         directory = kind is Kind.DIRECTORY
         return (
-            path.rpartition("/")[2] == ".git"
+            path.endswith("/.git")
+            or path == ".git"
             or overlay.excludes.match(path[start:], directory=directory)
             or (from_root is not None and from_root.match(path, directory=directory))
         )

@@ -1,29 +1,29 @@
 """Stages the difference between an overlay and a store in a transaction."""
 
 import functools
-import stat
 from collections.abc import Callable
 
 from saga_overlay._engine.driver import Driver
 from saga_overlay._engine.interrupts import io
 from saga_overlay._engine.workspace import Part, not_a_file
 from saga_overlay._model.results import Phase
+from saga_overlay._overlay.approval import check_bases
 from saga_overlay._overlay.layout import Layout
-from saga_overlay._overlay.source import SourceFile
+from saga_overlay._overlay.places import place_of
 from saga_overlay.backend import Entry, Kind
 
 
 async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) -> None:
     """Stage all of it or none."""
     backend, workspace, monitor = driver.backend, driver.workspace, driver.monitor.fork()
-    targets = layout.targets
+    targets, plan = layout.targets, layout.plan
 
     def compare() -> tuple[dict[str, Entry], dict[str, dict[str, Kind]]]:
-        if backend.local_root is not None:
-            layout.check_nesting(backend.local_root)
+        layout.check_nesting(place_of(backend))
         listings = {prefix: backend.scan(prefix, skip) for prefix, skip in layout.pruned.items()}
-        tick = monitor.counter(Phase.COMPARING, len(targets))
-        return backend.inspect(targets, digest=True, tick=tick), listings
+        paths = targets.keys() if plan is None else plan.bases.keys()
+        tick = monitor.counter(Phase.COMPARING, len(paths))
+        return backend.inspect(paths, digest=True, tick=tick), listings
 
     def take(paths: list[str]) -> dict[str, Part]:
         return {
@@ -34,11 +34,15 @@ async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) 
         }
 
     stored, listings = await driver.look([*(layout.pruned or targets)], compare, monitor.stop)
+    if plan is not None:
+        check_bases(plan, stored, layout.unwanted(listings.values()))
+        # So that a change between now and the commit is not retryable either.
+        workspace.reads.expected.update(stored)
     for path, entry in stored.items():
         if entry.kind is Kind.OTHER:
             raise not_a_file(path, entry.kind)
         workspace.reads.saw(path, entry)
-    differing = {path for path, entry in stored.items() if not _matches(entry, targets[path])}
+    differing = {path for path, file in targets.items() if not file.matches(stored[path])}
     parts: dict[str, Part] = {}
     # Other tasks may stage more of these paths while this one waits.
     while rest := [
@@ -62,9 +66,3 @@ async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) 
     workspace.staged = staged
     overlay = layout.overlay
     workspace.overlay = overlay.digest, tuple(overlay.tree.skipped), len(targets) - len(parts)
-
-
-def _matches(entry: Entry, file: SourceFile) -> bool:
-    return entry.sha256 == file.sha256 and (
-        entry.mode is None or bool(entry.mode & stat.S_IXUSR) == file.executable
-    )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Unpack
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
 
 import saga_overlay as so
 from saga_overlay._api.functions import StoreOptions
 from saga_overlay._api.portal import open_portal
+from saga_overlay._api.sources import Source, SourceOptions
 from saga_overlay._api.store import OnEvent
 from saga_overlay._model.paths import PathArg
 from saga_overlay._overlay.layout import Into
@@ -15,13 +16,15 @@ from saga_overlay.sync._store import SyncTarget, reach
 
 
 def apply_overlay(
-    source: PathArg,
+    source: Source,
     target: SyncTarget,
     *,
     into: Into = "",
     prune: bool = False,
     exclude: str | Iterable[str] = (),
     expect_digest: str | None = None,
+    plan: so.Plan | PathArg | None = None,
+    source_options: SourceOptions = None,
     label: str | None = None,
     undoable: bool = False,
     wait_timeout: float = 60.0,
@@ -38,6 +41,8 @@ def apply_overlay(
             prune=prune,
             exclude=exclude,
             expect_digest=expect_digest,
+            plan=plan,
+            source_options=source_options,
             label=label,
             undoable=undoable,
             wait_timeout=wait_timeout,
@@ -46,9 +51,71 @@ def apply_overlay(
         )
 
 
+def plan_overlay(
+    source: Source,
+    target: SyncTarget,
+    *,
+    into: Into = "",
+    prune: bool = False,
+    exclude: str | Iterable[str] = (),
+    expect_digest: str | None = None,
+    git_ref: str | None = None,
+    source_options: SourceOptions = None,
+    storage_options: Mapping[str, Any] | None = None,
+    on_event: OnEvent = None,
+) -> so.Plan:
+    """See :func:`saga_overlay.plan_overlay`."""
+    with reach(target) as (portal, inner):
+        return portal.call(
+            so.plan_overlay,
+            source,
+            inner,
+            into=into,
+            prune=prune,
+            exclude=exclude,
+            expect_digest=expect_digest,
+            git_ref=git_ref,
+            source_options=source_options,
+            storage_options=storage_options,
+            on_event=on_event,
+        )
+
+
 def overlay_digest(
-    source: PathArg, *, exclude: str | Iterable[str] = (), on_event: OnEvent = None
+    source: Source,
+    *,
+    exclude: str | Iterable[str] = (),
+    source_options: SourceOptions = None,
+    on_event: OnEvent = None,
 ) -> str:
     """See :func:`saga_overlay.overlay_digest`."""
     with open_portal() as portal:
-        return portal.call(so.overlay_digest, source, exclude=exclude, on_event=on_event)
+        return portal.call(
+            so.overlay_digest,
+            source,
+            exclude=exclude,
+            source_options=source_options,
+            on_event=on_event,
+        )
+
+
+def freeze_overlay(
+    source: Source,
+    destination: PathArg,
+    *,
+    exclude: str | Iterable[str] = (),
+    expect_digest: str | None = None,
+    source_options: SourceOptions = None,
+    on_event: OnEvent = None,
+) -> str:
+    """See :func:`saga_overlay.freeze_overlay`."""
+    with open_portal() as portal:
+        return portal.call(
+            so.freeze_overlay,
+            source,
+            destination,
+            exclude=exclude,
+            expect_digest=expect_digest,
+            source_options=source_options,
+            on_event=on_event,
+        )

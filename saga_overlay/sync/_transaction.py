@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, final, overload
 import saga_overlay as so
 from saga_overlay._api.files import Expect
 from saga_overlay._api.portal import Portal, iterate
+from saga_overlay._api.sources import Source, SourceOptions
 from saga_overlay._api.streams import Bytes
 from saga_overlay._model.paths import PathArg
 from saga_overlay._overlay.layout import Into
@@ -137,12 +138,14 @@ class Transaction:
 
     def apply_overlay(
         self,
-        source: PathArg,
+        source: Source,
         *,
         into: Into = "",
         prune: bool = False,
         exclude: str | Iterable[str] = (),
         expect_digest: str | None = None,
+        plan: so.Plan | PathArg | None = None,
+        source_options: SourceOptions = None,
     ) -> str:
         return self._call(
             self._tx.apply_overlay,
@@ -151,6 +154,8 @@ class Transaction:
             prune=prune,
             exclude=exclude,
             expect_digest=expect_digest,
+            plan=plan,
+            source_options=source_options,
         )
 
     @contextlib.contextmanager

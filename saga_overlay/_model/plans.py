@@ -1,0 +1,258 @@
+"""A plan, and its JSON. A plan that is read is untrusted input."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Final, TypeVar, final
+
+import msgspec
+
+from saga_overlay._model import limits
+from saga_overlay._model.digests import check_digest
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+    redact,
+)
+from saga_overlay._model.paths import PathArg, check_path, check_prefix
+from saga_overlay._model.results import Change
+
+FORMAT: Final = 1
+
+_T = TypeVar("_T")
+
+
+@final
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Plan:
+    """What applying an overlay would change, and all that this depends on."""
+
+    digest: str
+    #: The digest of each file that would be written, kept or pruned. ``None`` if there is none.
+    bases: Mapping[str, str | None] = field(repr=False)
+    changes: tuple[Change, ...]
+    #: The prefixes, or what a function gave for each source path.
+    into: tuple[str, ...] | Mapping[str, tuple[str, ...]]
+    prune: bool
+    exclude: tuple[str, ...]
+    #: The bit of each source file that has a mode.
+    executable: Mapping[str, bool] = field(repr=False)
+    #: The bases that are executable.
+    executable_bases: tuple[str, ...] = field(repr=False)
+    #: Where the bases came from. For the reviewer: any store with these bases will do.
+    store: str
+    git_commit: str | None = None
+    skipped: tuple[str, ...] = ()
+    unchanged: int = 0
+
+    def to_json(self) -> str:
+        return json.dumps(to_builtins(self), indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, data: str | bytes) -> Plan:
+        return _parse(data, "the plan")
+
+    def save(self, path: PathArg) -> None:
+        """Write it whole, or leave the file as it was. Blocks."""
+        data, name = self.to_json().encode(), _file_name(path)
+        try:
+            if os.path.exists(name) and not os.path.isfile(name):
+                Path(name).write_bytes(data)  # A pipe or a device must not be replaced.
+            else:
+                _replace(Path(os.path.realpath(name)), data)
+        except OSError as error:
+            raise StorageError(
+                f"cannot save the plan as {redact(name)!r}: {error.strerror}; check the path"
+            ) from error
+
+    @classmethod
+    def load(cls, path: PathArg) -> Plan:
+        """Blocks."""
+        name, data = _file_name(path), bytearray()
+        what = f"the plan {redact(name)!r}"
+        try:
+            with open(name, "rb") as file:
+                while chunk := file.read(1 << 20):
+                    data += chunk
+                    if len(data) > limits.PLAN_BYTES:
+                        raise damaged(f"it is larger than {limits.PLAN_BYTES:,} bytes", what)
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFoundError(f"{what} does not exist; check the path") from None
+        except IsADirectoryError:
+            raise InvalidInputError(f"{what} is a directory; name the file") from None
+        except OSError as error:
+            raise StorageError(f"cannot read {what}: {error.strerror}; check it") from error
+        return _parse(data, what)
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class _Options(msgspec.Struct):
+    into: tuple[str, ...] | dict[str, tuple[str, ...]]
+    prune: bool
+    exclude: tuple[str, ...]
+
+
+class _Target(msgspec.Struct, kw_only=True):
+    store: str
+    git_commit: str | None = None
+    changes: tuple[Change, ...]
+    unchanged: int = 0
+    bases: dict[str, Any]
+    executable_bases: tuple[str, ...]
+
+
+class _Document(msgspec.Struct, kw_only=True):
+    format: int
+    digest: str
+    options: _Options
+    targets: list[_Target]
+    executable: dict[str, bool]
+    skipped: tuple[str, ...] = ()
+
+
+def to_builtins(plan: Plan) -> Any:
+    target = _Target(
+        store=plan.store,
+        git_commit=plan.git_commit,
+        changes=plan.changes,
+        unchanged=plan.unchanged,
+        bases=dict(plan.bases),
+        executable_bases=plan.executable_bases,
+    )
+    into = dict(plan.into) if isinstance(plan.into, Mapping) else plan.into
+    return msgspec.to_builtins(
+        _Document(
+            format=FORMAT,
+            digest=plan.digest,
+            options=_Options(into, plan.prune, plan.exclude),
+            targets=[target],
+            executable=dict(plan.executable),
+            skipped=plan.skipped,
+        )
+    )
+
+
+def check_plan(given: Plan | PathArg) -> Plan:
+    """Load a path. An object is checked as a file is, since anyone can build one. Blocks."""
+    return Plan.from_json(given.to_json()) if isinstance(given, Plan) else Plan.load(given)
+
+
+def damaged(why: object, what: str = "the plan") -> InvalidInputError:
+    return InvalidInputError(f"{what} is damaged: {why}; make the plan again")
+
+
+def _parse(data: str | bytes | bytearray, what: str) -> Plan:
+    try:
+        # Given bytes, json sees for itself whether they are UTF-8, -16 or -32, with a BOM or not.
+        text = data.removeprefix("\ufeff") if isinstance(data, str) else data
+        raw = json.loads(text, object_pairs_hook=_unique)
+        if isinstance(raw, dict) and "exit_code" in raw:
+            raw = raw.get("plan", raw)  # The whole output of 'plan --json'.
+        if (format := msgspec.convert(raw, _Header).format) != FORMAT:
+            raise UnsupportedError(
+                f"{what} has the format {format}, and this release reads {FORMAT}; "
+                "upgrade saga-overlay, or make the plan again"
+            )
+        document = msgspec.convert(raw, _Document)
+        if len(document.targets) > 1:
+            raise UnsupportedError(f"{what} has several targets; make a plan for each")
+        return _checked(document)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise damaged(redact(str(error)), what) from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A reviewer might read the first of two values, where a parser takes the last."""
+    if len(found := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field {name!r} is there twice")
+    return found
+
+
+def _checked(document: _Document) -> Plan:
+    if not document.targets:
+        raise ValueError("`$.targets` is empty")
+    options, target, at = document.options, document.targets[0], "targets[0]"
+    into = options.into
+    if isinstance(into, dict):
+        into = {
+            _path(path, "options.into"): tuple(_path(to, "options.into") for to in targets)
+            for path, targets in into.items()
+        }
+    elif not (into := tuple(_field(check_prefix, p, "options.into") or "." for p in into)):
+        raise ValueError("`$.options.into` is empty")
+    return Plan(
+        digest=check_digest(document.digest, "`$.digest`"),
+        bases={
+            _path(path, f"{at}.bases"): _digest(base, f"{at}.bases[{path!r}]")
+            for path, base in target.bases.items()
+        },
+        changes=tuple(
+            replace(
+                change,
+                path=_path(change.path, f"{at}.changes[{n}].path"),
+                sha256=_digest(change.sha256, f"{at}.changes[{n}].sha256"),
+                base_sha256=_digest(change.base_sha256, f"{at}.changes[{n}].base_sha256"),
+            )
+            for n, change in enumerate(target.changes)
+        ),
+        into=into,
+        prune=options.prune,
+        exclude=options.exclude,
+        executable={_path(path, "executable"): bit for path, bit in document.executable.items()},
+        executable_bases=tuple(_path(p, f"{at}.executable_bases") for p in target.executable_bases),
+        store=target.store,
+        git_commit=target.git_commit,
+        skipped=document.skipped,
+        unchanged=target.unchanged,
+    )
+
+
+def _field(check: Callable[[str], _T], value: str, name: str) -> _T:
+    try:
+        return check(value)
+    except InvalidInputError as error:
+        raise ValueError(f"{str(error).rpartition('; ')[0] or error} - at `$.{name}`") from None
+
+
+def _path(path: str, name: str) -> str:
+    if _field(check_path, path, name) != path:
+        raise ValueError(f"the path {path!r} is not in normal form - at `$.{name}`")
+    return path
+
+
+def _digest(value: object, name: str) -> str | None:
+    return None if value is None else check_digest(value, f"`$.{name}`")
+
+
+def _file_name(path: object) -> str:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise InvalidInputError("a plan is a Plan, or the path of its file")
+    return os.path.expanduser(name)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".plan-{secrets.token_hex(6)}.partial")
+    try:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(draft, path.stat().st_mode & 0o777)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

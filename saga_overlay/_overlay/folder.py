@@ -1,0 +1,95 @@
+"""A source that is a folder of this machine. Everything here blocks."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from pathlib import Path
+from typing import Final, final
+
+from saga_overlay._engine.content import CHUNK, chunks, open_local
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._engine.workspace import not_a_file, too_many_files
+from saga_overlay._model import limits
+from saga_overlay._model.errors import InvalidInputError, NotFoundError, StorageError
+from saga_overlay._model.paths import check_path
+from saga_overlay._overlay.excludes import Excludes
+from saga_overlay._overlay.tree import Origin, Pieces, Reader, Tree, changed
+from saga_overlay.backend import Kind
+
+#: A path of at most this many characters is neither too long nor too deep.
+SHORT: Final = min(limits.NAME_BYTES, 2 * limits.PATH_DEPTH - 1, limits.PATH_BYTES // 4)
+_FLAGS: Final = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
+
+
+@final
+class Folder(Reader):
+    def __init__(self, root: Path, excludes: Excludes | None, monitor: Monitor) -> None:
+        self.origin = Origin(str(root), root)
+        self.tree = walk(root, excludes, monitor)
+        self._start = os.path.join(root, "")
+
+    def read(self, path: str) -> tuple[int, bool, bytes | Pieces]:
+        try:
+            descriptor = os.open(self._start + path, _FLAGS)
+            try:
+                before = os.fstat(descriptor)
+                size, executable = before.st_size, bool(before.st_mode & stat.S_IXUSR)
+                if not stat.S_ISREG(before.st_mode):
+                    raise changed(path)
+                if size < CHUNK and len(data := os.read(descriptor, size + 1)) == size:
+                    if os.fstat(descriptor).st_mtime_ns != before.st_mtime_ns:
+                        raise changed(path)
+                    return size, executable, data
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise changed(path) from None
+            raise StorageError(
+                f"cannot read {self._start + path!r}: {error.strerror}; check it"
+            ) from error
+        return size, executable, self._stream(path, before)
+
+    def _stream(self, path: str, before: os.stat_result) -> Pieces:
+        try:
+            with open_local(self._start + path, follow=False) as file:
+                yield from chunks(file)
+                after = os.fstat(file.fileno())
+        except (NotFoundError, InvalidInputError):
+            raise changed(path) from None
+        if (after.st_ino, after.st_mtime_ns) != (before.st_ino, before.st_mtime_ns):
+            raise changed(path)
+
+
+def walk(root: Path, excludes: Excludes | None, monitor: Monitor) -> Tree:
+    tree, queue = Tree([], [], []), [""]
+    while queue:
+        directory = queue.pop()
+        try:
+            with os.scandir(os.path.join(root, directory)) as scan:
+                for entry in monitor.watch(scan):
+                    name = entry.name
+                    path = f"{directory}/{name}" if directory else name
+                    is_directory = entry.is_dir(follow_symlinks=False)
+                    if excludes is not None and excludes.match(path, directory=is_directory):
+                        tree.skipped.append(path)
+                    elif is_directory:
+                        tree.directories.append(check_path(path))
+                        queue.append(path)
+                    elif not entry.is_file(follow_symlinks=False):
+                        raise not_a_file(entry.path, Kind.OTHER)
+                    elif len(tree.files) == limits.FILES:
+                        raise too_many_files()
+                    else:
+                        # Checking every name would take a tenth of a plan's time.
+                        plain = len(path) <= SHORT and name.isascii() and name[0] != "."
+                        tree.files.append(path if plain else check_path(path))
+        except OSError as error:
+            raise StorageError(
+                f"cannot read {str(root / directory)!r}: {error.strerror}; check it"
+            ) from error
+    for names in (tree.files, tree.directories, tree.skipped):
+        names.sort()
+    return tree

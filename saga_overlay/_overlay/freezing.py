@@ -1,0 +1,124 @@
+"""Makes a read-only copy of an overlay beside its destination, then renames it. All blocks."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import final
+
+from saga_overlay._engine.monitor import Monitor
+from saga_overlay._model.errors import IntegrityError, InvalidInputError, StorageError
+from saga_overlay._model.paths import ancestors
+from saga_overlay._model.results import Phase
+from saga_overlay._overlay.folder import Folder
+from saga_overlay._overlay.source import Overlay, hash_files
+
+
+@final
+class Freezer:
+    """Call :meth:`build` and :meth:`reveal`, and after any failure :meth:`discard`."""
+
+    def __init__(self, destination: Path) -> None:
+        given = os.path.expanduser(destination)
+        self._destination = Path(os.path.realpath(given))
+        if os.path.lexists(given) or os.path.lexists(self._destination):
+            raise self._taken()
+        self._draft = self._destination.with_name(f".freeze-{secrets.token_hex(6)}.partial")
+        self._made: list[Path] = []
+        self._revealed = False
+
+    def build(self, overlay: Overlay, monitor: Monitor) -> None:
+        if overlay.takes_in(self._destination):
+            raise InvalidInputError(
+                f"the destination {str(self._destination)!r} is inside the source; "
+                "exclude it, or choose another"
+            )
+        draft, files = self._draft, overlay.files
+        directories = sorted({parent for file in files for parent in ancestors(file.path)})
+        with self._explained():
+            for parent in reversed(draft.parents):
+                if not parent.exists():
+                    with contextlib.suppress(FileExistsError):
+                        parent.mkdir()
+                        self._made.append(parent)
+            for directory in directories or [""]:
+                (draft / directory).mkdir()
+            for file in monitor.each(Phase.STAGING, files, len(files)):
+                flags, mode = (
+                    os.O_WRONLY | os.O_CREAT | os.O_EXCL,
+                    0o555 if file.executable else 0o444,
+                )
+                with open(os.open(draft / file.path, flags, mode), "wb") as writer:
+                    writer.writelines(monitor.watch(overlay.content(file)))
+                    writer.flush()
+                    os.fsync(writer.fileno())
+            if hash_files(Folder(draft, None, monitor), monitor)[1] != overlay.digest:
+                raise IntegrityError(
+                    f"the copy for {str(self._destination)!r} does not read back as it was "
+                    "written; choose another file system"
+                )
+            for directory in monitor.watch(directories[:0:-1]):
+                _seal(draft / directory)
+            _flush(draft)
+
+    def reveal(self) -> None:
+        with self._explained():
+            # A rename can replace nothing but an empty directory that appears after this look.
+            if os.path.lexists(self._destination):
+                raise self._taken()
+            try:
+                os.rename(self._draft, self._destination)
+            except OSError as error:
+                if error.errno in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                    raise self._taken() from None
+                raise
+            self._revealed = True
+            _seal(self._destination)  # Not sooner: some systems rename only a writable directory.
+            for path in (self._destination, *self._made):
+                _flush(path.parent)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._revealed:
+                self._destination.chmod(0o700)
+                os.rename(self._destination, self._draft)
+            for directory, _, _ in os.walk(self._draft):
+                os.chmod(directory, 0o700)
+        shutil.rmtree(self._draft, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for parent in reversed(self._made):
+                parent.rmdir()
+
+    def _taken(self) -> InvalidInputError:
+        return InvalidInputError(
+            f"the destination {str(self._destination)!r} exists, and is never overwritten; "
+            "choose another"
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"cannot write {str(self._destination)!r}: {error.strerror}; check it and try again"
+            ) from error
+
+
+def _seal(directory: Path) -> None:
+    directory.chmod(directory.stat().st_mode & 0o555)
+    _flush(directory)
+
+
+def _flush(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can.
+            raise
+    finally:
+        os.close(descriptor)

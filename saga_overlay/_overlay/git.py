@@ -1,0 +1,184 @@
+"""A directory as a git commit has it, through one ``git cat-file``. Everything here blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import subprocess
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO, Final, TypeAlias, final
+
+from saga_overlay._engine.content import CHUNK, measure
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    NotFoundError,
+    SagaError,
+    StorageError,
+    UnsupportedError,
+    redact,
+)
+from saga_overlay._model.paths import is_reserved, join
+from saga_overlay.backend import MISSING, Entry, Kind, Tick
+
+#: A mode and an object id.
+_Node: TypeAlias = tuple[int, str]
+#: A hook sets these for its own repository, which need not be the target's.
+_LOCATORS: Final = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
+
+
+@contextlib.contextmanager
+def open_commit(root: Path, ref: str) -> Iterator[GitTree]:
+    if not (isinstance(ref, str) and ref and ref.isprintable() and not ref.startswith("-")):
+        raise InvalidInputError(f"git_ref must name a commit, a branch or a tag, not {ref!r}")
+    existing = next(path for path in (root, *root.parents) if path.is_dir())
+    environment = {name: value for name, value in os.environ.items() if name not in _LOCATORS}
+    with tempfile.TemporaryFile() as complaints:
+        try:
+            # The ref goes to its standard input, where it cannot be taken for an option.
+            process = subprocess.Popen(
+                ["git", "cat-file", "--batch"],
+                cwd=existing,
+                env=environment | {"GIT_NO_LAZY_FETCH": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=complaints,
+                start_new_session=True,  # Ctrl-C is for us to act on.
+            )
+        except FileNotFoundError:
+            raise UnsupportedError("git_ref needs the git command; install it") from None
+        with contextlib.suppress(BrokenPipeError), process:
+            try:
+                yield GitTree(process, complaints, root, existing, ref)
+            finally:
+                process.kill()
+                assert process.stdin is not None
+                with contextlib.suppress(BrokenPipeError):
+                    process.stdin.close()
+
+
+@final
+class GitTree:
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        complaints: BinaryIO,
+        root: Path,
+        cwd: Path,
+        ref: str,
+    ) -> None:
+        assert process.stdin is not None and process.stdout is not None
+        self._requests, self._replies, self._complaints = process.stdin, process.stdout, complaints
+        self._root = root
+        self._trees: dict[str, dict[str, _Node]] = {}
+        self._blobs: dict[str, Entry] = {}
+        if (commit := self._resolve(f"{ref}^{{commit}}")) is None:
+            raise NotFoundError(
+                f"the repository of {str(root)!r} has no commit {ref!r}; "
+                "check the name, or fetch it"
+            )
+        self.commit = commit
+        here = self._resolve(f"{commit}:./", "tree")
+        self._nodes: dict[str, _Node | None] = {"": (stat.S_IFDIR, here) if here else None}
+        if root != cwd:
+            self._nodes = {"": self._node(root.relative_to(cwd).as_posix())}
+
+    def inspect(self, paths: Collection[str], *, digest: bool, tick: Tick) -> dict[str, Entry]:
+        found = {}
+        for path in paths:
+            if (node := self._node(path)) is None:
+                found[path] = MISSING
+            elif (kind := _kind(node)) is not Kind.FILE or not digest:
+                found[path] = Entry(kind=kind)
+            else:
+                if (blob := self._blobs.get(node[1])) is None:
+                    blob = self._blobs[node[1]] = measure(self._content(node[1]))
+                mode = stat.S_IMODE(node[0])
+                found[path] = Entry(kind=kind, size=blob.size, sha256=blob.sha256, mode=mode)
+            tick()
+        return found
+
+    def scan(self, prefix: str, skip: Callable[[str, Kind], bool]) -> dict[str, Kind]:
+        found, queue = {}, [prefix]
+        while queue:
+            directory = queue.pop()
+            for name, node in self._children(self._node(directory)).items():
+                path, kind = join(directory, name), _kind(node)
+                # A submodule is a directory to an exclude pattern.
+                looks = Kind.FILE if stat.S_ISLNK(node[0]) or kind is Kind.FILE else Kind.DIRECTORY
+                found[path] = Kind.SKIPPED if is_reserved(name) or skip(path, looks) else kind
+                if found[path] is Kind.DIRECTORY:
+                    queue.append(path)
+        return found
+
+    def open(self, path: str) -> BinaryIO | Kind:
+        """For small files only."""
+        if (node := self._node(path)) is None:
+            return Kind.MISSING
+        return io.BytesIO(b"".join(self._content(node[1])))
+
+    def _node(self, path: str) -> _Node | None:
+        if path not in self._nodes:
+            parent, _, name = path.rpartition("/")
+            self._nodes[path] = self._children(self._node(parent)).get(name)
+        return self._nodes[path]
+
+    def _children(self, node: _Node | None) -> dict[str, _Node]:
+        if node is None or _kind(node) is not Kind.DIRECTORY:
+            return {}
+        if (id := node[1]) not in self._trees:
+            data, start, children = b"".join(self._content(id)), 0, {}
+            while start < len(data):
+                end = data.index(b"\0", start)
+                mode, _, name = data[start:end].partition(b" ")
+                start = end + 1 + len(id) // 2
+                children[os.fsdecode(name)] = int(mode, 8), data[end + 1 : start].hex()
+            self._trees[id] = children
+        return self._trees[id]
+
+    def _resolve(self, name: str, type: str = "commit") -> str | None:
+        if (header := self._ask(name)) is None:
+            return None
+        measure(self._body(header[2]))
+        return header[0] if header[1] == type else None
+
+    def _content(self, id: str) -> Iterator[bytes]:
+        if (header := self._ask(id)) is None:
+            raise StorageError(
+                f"the repository of {str(self._root)!r} lacks the object {id}; fetch it"
+            )
+        return self._body(header[2])
+
+    def _ask(self, name: str) -> tuple[str, str, int] | None:
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.write(name.encode() + b"\n")
+            self._requests.flush()
+        if not (words := self._replies.readline().decode().split()):
+            raise self._failure()
+        if words[-1] in ("missing", "ambiguous"):
+            return None
+        return words[0], words[1], int(words[2])
+
+    def _body(self, size: int) -> Iterator[bytes]:
+        while size:
+            if not (chunk := self._replies.read(min(size, CHUNK))):
+                raise self._failure()
+            size -= len(chunk)
+            yield chunk
+        self._replies.read(1)
+
+    def _failure(self) -> SagaError:
+        self._complaints.seek(0)
+        said = redact(self._complaints.read(500).decode(errors="replace").strip())
+        return InvalidInputError(
+            f"git cannot read {str(self._root)!r}: {said!r}; "
+            "git_ref needs a target in the work tree of a sound repository"
+        )
+
+
+def _kind(node: _Node) -> Kind:
+    mode = node[0]
+    return Kind.FILE if stat.S_ISREG(mode) else Kind.DIRECTORY if stat.S_ISDIR(mode) else Kind.OTHER

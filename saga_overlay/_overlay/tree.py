@@ -1,0 +1,121 @@
+"""The names in a source, and the contract that each kind of source meets."""
+
+from __future__ import annotations
+
+import abc
+import unicodedata
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import TypeAlias
+
+from saga_overlay._engine.workspace import too_many_files
+from saga_overlay._model import limits
+from saga_overlay._model.errors import IntegrityError, InvalidInputError
+from saga_overlay._model.paths import ancestors, check_path
+from saga_overlay._overlay.excludes import Excludes
+from saga_overlay.backend import Kind
+
+Pieces: TypeAlias = Generator[bytes, None, None]
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """The names in a source, sorted."""
+
+    files: list[str]
+    directories: list[str]
+    skipped: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a source is, so that it can be kept out of its own way."""
+
+    #: Without credentials.
+    name: str
+    place: PurePath | None = None
+    is_file: bool = False
+
+
+class Reader(abc.ABC):
+    """An open source. Every method blocks."""
+
+    origin: Origin
+    tree: Tree
+
+    @abc.abstractmethod
+    def read(self, path: str) -> tuple[int, bool | None, bytes | Pieces]:
+        """A file's size, its executable bit if it has a mode, and its content, whole if small."""
+
+
+class Names:
+    """Builds the tree that a folder would have from a flat list of entries, in any order."""
+
+    def __init__(self, source: str, excludes: Excludes) -> None:
+        self._source = source
+        self._excludes = excludes
+        self._files: set[str] = set()
+        self._directories: set[str] = set()
+        self._skipped: set[str] = set()
+
+    def add(self, name: str, kind: Kind) -> str | None:
+        """Return the entry's path if it is a file to be read."""
+        parts = [part for part in name.split("/") if part and part != "."]
+        if name.startswith("/") or ".." in parts:
+            raise self.refuse(name, "leads out of the source")
+        if len(parts) > limits.PATH_DEPTH or len(name) > limits.PATH_BYTES:
+            raise self.refuse(name, "is too long a path")
+        if not (path := "/".join(parts)):
+            if kind is Kind.DIRECTORY:
+                return None
+            raise self.refuse(name, "has no name")
+        for parent in reversed([*ancestors(path)][:-1]):
+            if not self._enter(parent):
+                return None
+        if kind is Kind.DIRECTORY:
+            self._enter(path)
+            return None
+        if self._excludes.match(path, directory=False):
+            self._skipped.add(path)
+            return None
+        if kind is not Kind.FILE:
+            raise self.refuse(name, "is a link, FIFO or device, not a regular file")
+        if path in self._files:
+            raise self.refuse(path, "is there twice")
+        if path in self._directories:
+            raise self.refuse(path, "is both a file and a directory")
+        if len(self._files) == limits.FILES:
+            raise too_many_files()
+        self._files.add(check_path(path))
+        return path
+
+    def tree(self) -> Tree:
+        return Tree(sorted(self._files), sorted(self._directories), sorted(self._skipped))
+
+    def refuse(self, name: str, why: str) -> InvalidInputError:
+        return InvalidInputError(
+            f"the entry {name[:200]!r} of {self._source!r} {why}; make the source again without it"
+        )
+
+    def _enter(self, path: str) -> bool:
+        if path in self._directories:
+            return True
+        if self._excludes.match(path, directory=True):
+            self._skipped.add(path)
+            return False
+        if path in self._files:
+            raise self.refuse(path, "is both a file and a directory")
+        if len(self._directories) == limits.FILES:
+            raise too_many_files()
+        self._directories.add(check_path(path))
+        return True
+
+
+def fold(path: str) -> str:
+    """The same for names that some file systems cannot tell apart."""
+    return path.lower() if path.isascii() else unicodedata.normalize("NFD", path).casefold()
+
+
+def changed(path: str) -> IntegrityError:
+    return IntegrityError(f"{path!r} changed in the source while it was read; try again")
