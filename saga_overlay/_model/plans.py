@@ -146,7 +146,13 @@ def to_builtins(plan: Plan) -> Any:
 
 def check_plan(given: Plan | PathArg) -> Plan:
     """Load a path. An object is checked as a file is, since anyone can build one. Blocks."""
-    return Plan.from_json(given.to_json()) if isinstance(given, Plan) else Plan.load(given)
+    if not isinstance(given, Plan):
+        return Plan.load(given)
+    try:
+        data = json.dumps(to_builtins(given))
+    except (TypeError, ValueError) as error:
+        raise damaged(error) from None
+    return Plan.from_json(data)
 
 
 def damaged(why: object, what: str = "the plan") -> InvalidInputError:

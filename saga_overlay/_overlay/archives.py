@@ -180,7 +180,7 @@ def _zip_members(archive: zipfile.ZipFile, source: str) -> Iterator[_Member]:
         mode = info.external_attr >> 16 if info.create_system in _UNIX else 0
         if stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFDIR):
             kind = Kind.OTHER
-        elif name.endswith(("/", "\\")) or stat.S_ISDIR(mode) or info.external_attr & 0x10:
+        elif name.endswith(("/", "\\")) or stat.S_ISDIR(mode):
             if info.file_size:
                 raise zipfile.BadZipFile(f"the directory {name} has content")
             kind = Kind.DIRECTORY
@@ -194,7 +194,7 @@ def _zip_members(archive: zipfile.ZipFile, source: str) -> Iterator[_Member]:
 def _check_directory(archive: zipfile.ZipFile) -> None:
     """zipfile lets one wrong length swallow the entries that follow, or a name go unchecked."""
     for info in archive.infolist():
-        if b"PK\1\2" in info.comment:
+        if b"PK\1\2" in info.comment + info.extra:
             raise zipfile.BadZipFile("its directory is inconsistent")
         if "\0" in info.orig_filename:
             raise zipfile.BadZipFile("a name contains a NUL character")
