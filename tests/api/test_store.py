@@ -39,7 +39,7 @@ async def test_bad_targets_and_options(tmp_path):
         (tmp_path / "file/below", {}, so.InvalidInputError, "not a directory"),
         ("", {}, so.InvalidInputError, "not a path"),
         (42, {}, so.InvalidInputError, "int"),
-        ("nosuch://user:secret@host", {}, so.UnsupportedError, "nosuch://;"),
+        ("nosuch://user:secret@host", {}, so.UnsupportedError, "not known: nosuch"),
         (tmp_path, {"require": ["teleport"]}, so.InvalidInputError, "teleport"),
         (tmp_path, {"storage_options": {"key": "secret"}}, so.InvalidInputError, "'key'"),
         (tmp_path, {"wait_timeout": -1}, so.InvalidInputError, "wait_timeout"),

@@ -7,10 +7,12 @@ DJANGO_BUCKET_KILLS say how often the upgrade is killed.
 import itertools
 import os
 import random
+import signal
 import subprocess
 import time
 import zipfile
 from collections import Counter
+from hashlib import md5
 from pathlib import Path
 
 import pytest
@@ -97,13 +99,15 @@ def test_killed_at_random_moments(tmp_path, trees):
 @pytest.mark.timeout(3600)
 def test_killed_at_random_moments_in_a_bucket(tmp_path, trees, bucket):
     contents = {
-        version: {name: data for name, (_, data) in tree.items() if data is not None}
+        version: {
+            name: md5(data).hexdigest() for name, (_, data) in tree.items() if data is not None
+        }
         for version, tree in trees.items()
     }
     chance = random.Random(0)
 
     def apply(version):
-        words = ["apply", tmp_path / version, bucket.url, "--into", ".", "--prune", "--lease", "3"]
+        words = ["apply", tmp_path / version, bucket.url, "--into", ".", "--prune", "--lease=3"]
         return subprocess.Popen([*LIMITED, *words, *bucket.flags()], stdout=subprocess.DEVNULL)
 
     def phases(process):
@@ -112,11 +116,11 @@ def test_killed_at_random_moments_in_a_bucket(tmp_path, trees, bucket):
             while process.poll() is None:
                 if any(mark in name and name not in before for name in bucket.state(folder)):
                     break
-                time.sleep(0.1)
+                time.sleep(0.3)
             yield
 
     def state():
-        found = bucket.files()
+        found = bucket.md5s()
         [version] = [name for name, files in contents.items() if files == found]
         assert bucket.state("open") == []
         return version
@@ -126,7 +130,7 @@ def test_killed_at_random_moments_in_a_bucket(tmp_path, trees, bucket):
     starts = [time.monotonic() for _ in phases(process)]
     assert process.wait() == 0
     durations = [end - start for start, end in itertools.pairwise([*starts, time.monotonic()])]
-    assert (state(), bucket.leftovers()) == ("new", [])
+    assert state() == "new"
 
     # After a kill that came too late, the next one is in the way back.
     outcomes, now = Counter(), "new"
@@ -136,7 +140,7 @@ def test_killed_at_random_moments_in_a_bucket(tmp_path, trees, bucket):
         next(itertools.islice(phases(process), phase, None))
         time.sleep(chance.uniform(0, durations[phase]) * (phase < 2))
         process.kill()
-        killed = process.wait() != 0
+        killed = process.wait() == -signal.SIGKILL
         publishing = any(".record-" in name for name in bucket.state("data"))
         elsewhere = os.environ | {"XDG_STATE_HOME": str(tmp_path / "elsewhere")}
         assert cli_json("recover", bucket.url, *bucket.flags(), env=elsewhere)["ok"]

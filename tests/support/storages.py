@@ -111,6 +111,19 @@ class Bucket(Served):
         contents = self._all(self.fs._cat_file(f"{self.path}/{name}") for name in names)
         return dict(zip(names, contents, strict=True))
 
+    def md5s(self):
+        """The server's own digest of each file, on S3 or Azure. It saves downloading them."""
+
+        def md5(info):
+            return info.get("ETag", "").strip('"') or info["content_settings"]["content_md5"].hex()
+
+        self.fs.invalidate_cache()
+        return {
+            name: md5(info)
+            for key, info in self.fs.find(self.path, detail=True).items()
+            if not (name := key.removeprefix(f"{self.path}/")).startswith(".saga/")
+        }
+
     def state(self, folder=""):
         return [name.removeprefix(".saga/") for name in self.names(f".saga/{folder}")]
 
