@@ -60,7 +60,8 @@ class Report:
         code = next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)
         names = ("reason", "paths", "retryable", "missing", "unexpected", "drifted", "recovery")
         details = {name: vars(error)[name] for name in names if name in vars(error)}
-        return cls.failure(type(error).__name__, str(error), code, **details)
+        public = next(kind for kind in type(error).__mro__ if kind.__name__ in so.__all__)
+        return cls.failure(public.__name__, str(error), code, **details)
 
     def show(self, as_json: bool) -> int:
         """Print it, and return the exit code."""

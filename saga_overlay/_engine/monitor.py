@@ -77,7 +77,7 @@ class Monitor:
             if more and self._on_event is not None and (done == total or time.monotonic() >= due):
                 due = time.monotonic() + _SECONDS_BETWEEN_EVENTS
                 self.emit(phase, done, total)
-            if stoppable:
+            if stoppable and self._stopped:
                 self.check()
 
         return tick

@@ -67,9 +67,10 @@ def walk(root: Path, excludes: Excludes | None, monitor: Monitor) -> Tree:
     tree, queue = Tree([], [], []), [""]
     while queue:
         directory = queue.pop()
+        monitor.check()
         try:
             with os.scandir(os.path.join(root, directory)) as scan:
-                for entry in monitor.watch(scan):
+                for entry in scan:
                     name = entry.name
                     path = f"{directory}/{name}" if directory else name
                     is_directory = entry.is_dir(follow_symlinks=False)

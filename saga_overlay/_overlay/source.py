@@ -112,9 +112,13 @@ def hash_files(reader: Reader, monitor: Monitor) -> tuple[list[SourceFile], str]
 
 
 def _warn_of_twins(tree: Tree) -> None:
+    paths = [*tree.directories, *tree.files]
+    # Folded all at once, which is several times faster. No name holds a NUL.
+    if len(set(fold("\0".join(paths)).split("\0"))) >= len(paths):
+        return
     seen: dict[str, str] = {}
     twins: dict[str, None] = {}
-    for path in (*tree.directories, *tree.files):
+    for path in paths:
         if (first := seen.setdefault(fold(path), path)) != path:
             twins |= {first: None, path: None}
     if twins:

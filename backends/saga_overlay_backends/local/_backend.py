@@ -125,14 +125,24 @@ class LocalBackend(Backend):
         known: Mapping[str, Entry] | None = None,
         tick: Tick = no_tick,
     ) -> dict[str, Entry]:
-        found = {}
+        found, lean = {}, digest and self._read_only
+        last: str | None = None
+        directory: int | None = None
         with Tree(self._root.descriptor()) as tree:
             for path in paths:
+                parent, _, name = path.rpartition("/")
                 try:
-                    place, hint = tree.find(path), known.get(path) if known else None
-                    found[path] = (
-                        entries.describe(place, digest=digest, known=hint) if place else MISSING
-                    )
+                    if parent != last:
+                        place = tree.find(path)
+                        last, directory = parent, None if place is None else place.directory
+                    if directory is None:
+                        found[path] = MISSING
+                    elif lean and (entry := entries.digest_only(directory, name)):
+                        found[path] = entry
+                    else:
+                        hint = known.get(path) if known else None
+                        place = Place(directory, name)
+                        found[path] = entries.describe(place, digest=digest, known=hint)
                 except OSError as error:
                     raise failure("read", path, error) from error
                 tick()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from saga_overlay.backend import MISSING, Entry, Kind
 from saga_overlay_backends.local import _metadata as metadata
-from saga_overlay_backends.local._system import Place
+from saga_overlay_backends.local._system import SAFELY, Place
 
 CHUNK: Final = 1 << 20
 #: Up to this size a file is hashed again where it matters most, whatever its timestamps say.
@@ -97,6 +97,26 @@ def describe(place: Place, *, digest: bool = True, known: Entry | None = None) -
         version=version + _RACY * (digest and is_racy(status.st_ctime_ns, now)),
         shared=status.st_nlink > 1,
     )
+
+
+def digest_only(directory: int, name: str) -> Entry | None:
+    """For a reader, which needs no version: a small file's entry at half the cost, or ``None``."""
+    try:
+        status = os.stat(name, dir_fd=directory, follow_symlinks=False)
+        size, mode = status.st_size, status.st_mode
+        if size >= CHUNK or not stat.S_ISREG(mode):
+            return None
+        descriptor = os.open(name, SAFELY, dir_fd=directory)
+    except FileNotFoundError:
+        return MISSING
+    try:
+        data = os.read(descriptor, size + 1)
+    finally:
+        os.close(descriptor)
+    if len(data) != size:
+        return None
+    sha256 = hashlib.sha256(data).hexdigest()
+    return Entry(kind=Kind.FILE, size=size, sha256=sha256, mode=mode & 0o7777)
 
 
 def hash_file(descriptor: int, expected: int) -> tuple[str, int]:
