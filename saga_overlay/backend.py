@@ -363,6 +363,13 @@ class Backend(abc.ABC):
             and (path not in copies or path not in stamps or copies[path].stamp != stamps[path])
         ]
 
+    @abc.abstractmethod
+    def deletions(self, prefix: str) -> object:
+        """A value that is another once a transaction that deleted a file below it has ended.
+
+        A file that is missing at two looks has no version to show that it was there in between.
+        """
+
     def _stamps(self, prefix: str) -> dict[str, Entry]:
         files = [path for path, kind in self.scan(prefix).items() if kind is Kind.FILE]
         found = self.inspect(files, digest=False)

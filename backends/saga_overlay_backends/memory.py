@@ -108,6 +108,7 @@ class MemoryBackend(Backend):
         self._lock = threading.RLock()
         self._files: dict[str, _File] = {}
         self._below: Counter[str] = Counter()
+        self._deletions: Counter[str] = Counter()
         self._transactions: dict[str, _State] = {}
         self._attic = _Attic()
         #: The versions that lost a conflict, by the location that the report gave.
@@ -169,6 +170,9 @@ class MemoryBackend(Backend):
             file = backups.get(operation.slot)
         return None if file is None else io.BytesIO(file.data)
 
+    def deletions(self, prefix: str) -> object:
+        return self._deletions[prefix]
+
     def begin(self, id: str) -> Session:
         with self._lock:
             self._transactions[id] = _State()
@@ -216,6 +220,7 @@ class MemoryBackend(Backend):
         change = (file is not None) - (self._files.pop(path, None) is not None)
         for parent in ancestors(path):
             self._below[parent] += change
+            self._deletions[parent] += change < 0
         if file is not None:
             self._files[path] = file
 

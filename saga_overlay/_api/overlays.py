@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Unpack
 
 from saga_overlay._api.functions import StoreOptions, Target, open_store
@@ -148,8 +150,11 @@ async def open_both(
             yield layout, store
 
 
-async def commit_layout(layout: Layout, store: Store, **options: Any) -> Commit:
+async def commit_layout(
+    layout: Layout, store: Store, *, transient: bool = False, **options: Any
+) -> Commit:
     async with store.transaction(**options) as tx:
+        tx._driver.transient = transient
         # Claimed before it is compared, so that rival applies queue and do not conflict.
         await tx._driver.reserve(layout.footprint(), briefly=False)
         await tx._stage_overlay(layout)
@@ -165,6 +170,7 @@ async def review(
     *,
     git_ref: str | None = None,
     diff: bool = False,
+    saved_at: str | None = None,
 ) -> tuple[Plan, list[str]]:
     """The plan, and if it is wanted the diff of those very bytes."""
     monitor = Monitor("", on_event)
@@ -173,6 +179,10 @@ async def review(
         root = directory_of(target) if backend is None else backend.local_root
         if place := root if backend is None else place_of(backend):
             layout.check_nesting(place)
+        if saved_at is not None and layout.overlay.takes_in_file(Path(os.path.realpath(saved_at))):
+            raise InvalidInputError(
+                f"saving the plan at {saved_at!r} would change the source; save it elsewhere"
+            )
         store = shown(root or (target if backend is None else backend.location))
         with contextlib.ExitStack() as stack:
             baseline: Baseline = Nothing() if backend is None else backend

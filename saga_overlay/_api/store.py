@@ -195,7 +195,7 @@ class Store:
         async with self.transaction(
             label=f"undo {id}", undoable=True, wait_timeout=wait_timeout, on_event=on_event
         ) as tx:
-            tx._driver.undoes = id
+            tx._driver.saga.undoes, tx._driver.transient = id, entry.note.transient
             await stage_undo(tx._driver, entry)
         assert tx.result is not None
         return tx.result
@@ -249,7 +249,7 @@ class Store:
                 )
 
     async def _trim_applies(self, keep: int) -> None:
-        """Drop the history of all but the latest overlays. A failure is only a warning."""
+        """Drop the history of all but the command's latest applies. A failure is only a warning."""
         try:
             await io(lambda: Chronicle(self._backend).trim_applies(keep))
         except SagaError as error:
@@ -300,6 +300,8 @@ class Store:
 def check_transaction_options(label: object, wait_timeout: object, on_event: object) -> None:
     if label is not None and not (isinstance(label, str) and len(label) <= limits.LABEL_CHARS):
         raise InvalidInputError(f"label must be text of at most {limits.LABEL_CHARS} characters")
+    if isinstance(label, str) and label != label.encode(errors="replace").decode():
+        raise InvalidInputError("label is not valid UTF-8; change it")
     if not (isinstance(wait_timeout, int | float) and wait_timeout >= 0):
         raise InvalidInputError(f"wait_timeout must be seconds, 0 or more, not {wait_timeout!r}")
     _check_on_event(on_event)

@@ -204,7 +204,7 @@ class Transaction(OverlayFiles):
                 digest=digest,
                 skipped=skipped,
                 unchanged=unchanged,
-                undoes=self._driver.undoes,
+                undoes=self._driver.saga.undoes,
             )
         self._driver.monitor.emit(
             Phase.COMMITTED if committed else Phase.ROLLED_BACK, commit=self._result

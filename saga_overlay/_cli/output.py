@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import sys
 import time
 from dataclasses import dataclass, field
@@ -104,6 +105,19 @@ def printable(line: str, encoding: str) -> str:
     if not line.isprintable():
         line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
     return line.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def quote(store: str) -> str:
+    """A control character is escaped when it is printed, so printf must make it again."""
+    if store.isprintable():
+        return shlex.quote(store)
+    text = "".join(
+        char
+        if char.isalnum() or char in "/._-:"
+        else "".join(f"\\{b:03o}" for b in os.fsencode(char))
+        for char in store + "/" * store.endswith("\n")
+    )
+    return f"\"$(printf '{text}')\""
 
 
 def count(number: int, noun: str) -> str:

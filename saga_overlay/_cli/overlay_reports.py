@@ -1,13 +1,12 @@
 """Puts what an overlay changes into words."""
 
-import os
 import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
 import saga_overlay as so
-from saga_overlay._cli.output import Report, Styled
+from saga_overlay._cli.output import Report, Styled, quote
 from saga_overlay._model import plans
 from saga_overlay._model.errors import name_paths
 
@@ -19,7 +18,7 @@ def applied(commit: so.Commit, store: str, undo_at: str | None, had_options: boo
     counts, lines = _summary(commit, store)
     undo = None
     if undo_at is not None and commit.changes:
-        undo = f"saga-overlay undo {_quote(undo_at)} --id {shlex.quote(commit.id)}"
+        undo = f"saga-overlay undo {quote(undo_at)} --id {shlex.quote(commit.id)}"
         lines.append(f"undo it{', adding the same storage options,' * had_options} with: {undo}")
     fields = {"store": store, "counts": counts, "commit": commit, "undo": undo}
     return Report(lines, fields, changes_files=True)
@@ -55,16 +54,3 @@ def _summary(result: so.Commit | so.Plan, store: str) -> tuple[dict[str, int], l
         lines.append(f"skipped: {name_paths(result.skipped)}")
     lines.append(f"digest: {result.digest}")
     return counts, lines
-
-
-def _quote(store: str) -> str:
-    """A control character is escaped when it is printed, so printf must make it again."""
-    if store.isprintable():
-        return shlex.quote(store)
-    text = "".join(
-        char
-        if char.isalnum() or char in "/._-:"
-        else "".join(f"\\{b:03o}" for b in os.fsencode(char))
-        for char in store + "/" * store.endswith("\n")
-    )
-    return f"\"$(printf '{text}')\""

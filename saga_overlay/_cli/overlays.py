@@ -14,7 +14,6 @@ from saga_overlay._cli.options import Json, Lease, StorageOption, Target
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._engine.interrupts import io
-from saga_overlay._engine.monitor import log
 
 _APPLIES_KEPT: Final = 10
 
@@ -95,14 +94,16 @@ def apply(
 
             done = report(
                 await commit_layout(
-                    layout, store, label=label, undoable=not no_history, on_event=on_event
+                    layout,
+                    store,
+                    label=label,
+                    undoable=not no_history,
+                    transient=True,
+                    on_event=on_event,
                 )
             )
-            try:
+            if not no_history:
                 await store._trim_applies(_APPLIES_KEPT)
-            except so.SagaError as error:
-                # An exit code other than 0 would say that the files are unchanged.
-                log.warning("older history was not removed: %s", error)
             return done
 
     return execute(command, as_json)
@@ -141,7 +142,7 @@ def plan(
             expect_digest=expect_digest,
         )
         made, lines = await review(
-            request, target, options, run.on_event, git_ref=git_ref, diff=diff
+            request, target, options, run.on_event, git_ref=git_ref, diff=diff, saved_at=output
         )
         if output is not None:
             await io(lambda: made.save(output))

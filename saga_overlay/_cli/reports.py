@@ -1,13 +1,12 @@
 """Puts results into words."""
 
 import dataclasses
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
 import saga_overlay as so
-from saga_overlay._cli.output import Report, count
+from saga_overlay._cli.output import Report, count, quote
 from saga_overlay._model.errors import name_paths
 
 _STATES: Final = {
@@ -54,7 +53,7 @@ def status(pending: Sequence[so.Pending], store: str) -> Report:
     if stuck:
         lines.append(f"{store}: {count(len(stuck), 'transaction')} to recover")
         if any(item.recovery is None for item in stuck):
-            lines.append(f"run: {shlex.join(['saga-overlay', 'recover', store])}")
+            lines.append(f"run: saga-overlay recover {quote(store)}")
     else:
         lines.append(f"{store}: nothing needs recovery")
     return Report(lines, {"store": store, "pending": pending}, 4 if stuck else 0)
@@ -92,7 +91,7 @@ def history(commits: Sequence[so.Commit], store: str) -> Report:
 
 
 def undone(commit: so.Commit, store: str) -> Report:
-    redo = shlex.join(["saga-overlay", "undo", store, "--id", commit.id])
+    redo = f"saga-overlay undo {quote(store)} --id {commit.id}"
     lines = [f"{store}: undid {commit.undoes}: {_summary(commit)}"]
     if commit.changes:
         lines.append(f"undo this with: {redo}")

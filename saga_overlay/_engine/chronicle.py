@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,7 +29,7 @@ class Chronicle:
     def commits(self, prefix: str, limit: int | None) -> list[Commit]:
         commits = (history.commit_of(entry) for _, entry in self._entries())
         within = (c for c in commits if any(is_within(ch.path, prefix) for ch in c.changes))
-        return list(islice(within if prefix else commits, limit))
+        return list(islice(within if prefix else commits, limit and min(limit, sys.maxsize)))
 
     def find(self, id: str) -> HistoryEntry:
         try:
@@ -48,7 +50,7 @@ class Chronicle:
         attic, now = self.backend.attic, time.time()
         # Listed before the claims, so that whatever is not pending then has certainly ended.
         remnants, names = attic.remnants(), self._names()
-        pending = {claimant.id for claimant in self.backend.claimants()}
+        pending = self._needed()
         forgotten = []
         if (older_than, keep_last) != (None, None):
             for when, id, name in names[keep_last:]:
@@ -66,14 +68,23 @@ class Chronicle:
         )
 
     def trim_applies(self, keep: int) -> None:
-        """An undo counts as an apply. Other undoable transactions are left to ``gc``."""
+        """The undo of an apply counts as one. Other undoable transactions are left to ``gc``."""
         if len(self._names()) <= keep:
             return
-        applies = [(name, e.id) for name, e in self._entries() if e.note.digest or e.note.undoes]
-        pending = {claimant.id for claimant in self.backend.claimants()}
+        applies = [(name, e.id) for name, e in self._entries() if e.note.transient]
+        pending = self._needed()
         for name, id in applies[keep:]:
             if id not in pending:
                 self.backend.attic.forget(name)
+
+    def _needed(self) -> set[str | None]:
+        """The pending transactions, and those that they are undoing."""
+        needed: set[str | None] = set()
+        for claimant in self.backend.claimants():
+            needed.add(claimant.id)
+            with contextlib.suppress(JournalError):
+                needed.update(records.decode_claim(claim).undoes for claim in claimant.claims or ())
+        return needed
 
     def _names(self) -> list[tuple[int, str, str]]:
         """The time, id and name of each entry, newest first."""

@@ -65,7 +65,7 @@ class Driver:
         self.workspace = Workspace()
         self.label: str | None = None
         self.undoable = False
-        self.undoes: str | None = None
+        self.transient = False
         self._site = site
         self._on_event = on_event
         self.wait_timeout = wait_timeout
@@ -221,11 +221,12 @@ class Driver:
             self.saga.log(
                 Note(
                     time=time.time_ns() // 1000,
+                    transient=self.transient,
                     label=self.label,
                     digest=digest,
-                    skipped=skipped,
+                    skipped=[name.encode(errors="backslashreplace").decode() for name in skipped],
                     unchanged=unchanged,
-                    undoes=self.undoes,
+                    undoes=self.saga.undoes,
                 )
             )
 

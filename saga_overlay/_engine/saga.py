@@ -54,6 +54,7 @@ class Saga:
         self.session: Session | None = None
         #: The verdict that this owner stands by: once it has sent one, it sends no other.
         self.proposal = Verdict.ABORT
+        self.undoes: str | None = None
         self._slots = itertools.count()
         self._held = Footprint()
         self._asking = False
@@ -84,7 +85,7 @@ class Saga:
                 return None
             obstacle = self._look(wanted) if self._yielded else None
             if not self._asking and (obstacle is None or obstacle.move is Move.WAIT):
-                self._session().claim(self._encode(wanted.record()))
+                self._session().claim(self._encode(wanted.record(self.undoes)))
                 self._asking, self._yielded = True, False
             if self._asking:
                 obstacle = self._look(wanted)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -42,6 +42,8 @@ async def snapshot(recoverer: Recoverer, prefix: str, timeout: float) -> Mapping
             return taker.attempt()
         except _Again as again:
             return again
+        except ConflictError as error:
+            return _Again(f"{error.paths[0]!r} changed")
 
     while isinstance(result := await io(attempt), _Again):
         if (culprit := result.culprit) is not None and not culprit.live:
@@ -66,12 +68,14 @@ class _Taker:
     def attempt(self) -> dict[str, bytes]:
         copies = self._copies = self._backend.capture(self._prefix, self._copies)
         files = {path: copy.data for path, copy in copies.items()}
-        undecided = self._undecided()
+        deletions = self._backend.deletions(self._prefix)
+        journals = self._journals()
+        undecided = [found for found in journals if self._is_undecided(*found)]
         traces = [
             (claimant, trace)
             for claimant, _, found in undecided
             for trace in found
-            if trace.path != self._prefix and is_within(trace.path, self._prefix)
+            if self._covers(trace)
         ]
         # A journal that is being deleted can look like a shorter one. Two equal reads cannot, and
         # they show that all were undecided at one instant.
@@ -84,6 +88,16 @@ class _Taker:
         replaced = {t.path for _, t in traces if t.holder is not None or t.was is not Kind.FILE}
         if changed := self._backend.changed(self._prefix, copies, replaced):
             raise _Again(f"{changed[0]!r} changed")
+        # A file that both looks missed may have been there in between, and been deleted again:
+        # by a transaction that is still pending, or by one that has ended.
+        known = {*copies, *replaced}
+        committed = {c.id for c, journal, _ in journals if Verdict.COMMIT in journal.verdicts}
+        for _, _, later in self._journals(besides=committed):
+            for trace in later:
+                if trace.was is Kind.FILE and self._covers(trace) and trace.path not in known:
+                    raise _Again(f"{trace.path!r} was deleted")
+        if self._backend.deletions(self._prefix) != deletions:
+            raise _Again("a directory changed")
         for claimant, trace in traces:
             if trace.was is Kind.FILE:
                 files[trace.path] = self._original(claimant, trace, copies.get(trace.path))
@@ -91,7 +105,18 @@ class _Taker:
                 files.pop(trace.path, None)
         return dict(sorted(files.items()))
 
-    def _undecided(self) -> list[tuple[Claimant, Journal, list[Trace]]]:
+    def _covers(self, trace: Trace) -> bool:
+        return trace.path != self._prefix and is_within(trace.path, self._prefix)
+
+    def _is_undecided(self, claimant: Claimant, journal: Journal, traces: list[Trace]) -> bool:
+        verdict, relevant = machine.outcome(journal.verdicts), any(map(self._covers, traces))
+        if verdict is Verdict.ASK and relevant:
+            raise _Again("it may or may not have committed", claimant)
+        return verdict is Verdict.ABORT and relevant
+
+    def _journals(
+        self, besides: Collection[str] = ()
+    ) -> list[tuple[Claimant, Journal, list[Trace]]]:
         try:
             claimants = self._backend.claimants()
         except PrivateStateError as error:
@@ -101,16 +126,12 @@ class _Taker:
                     "user may not read its journal"
                 ) from None
             return []
-        wanted, undecided = Footprint(reads=[self._prefix]), []
-        for claimant in claimants:
-            if wanted.contested(Footprint.of(claimant)):
-                journal, traces = self._read(claimant)
-                verdict = machine.outcome(journal.verdicts)
-                if verdict is Verdict.ASK and any(is_within(t.path, self._prefix) for t in traces):
-                    raise _Again("it may or may not have committed", claimant)
-                if verdict is Verdict.ABORT and traces:
-                    undecided.append((claimant, journal, traces))
-        return undecided
+        wanted = Footprint(reads=[self._prefix])
+        return [
+            (claimant, *self._read(claimant))
+            for claimant in claimants
+            if claimant.id not in besides and wanted.contested(Footprint.of(claimant))
+        ]
 
     def _read(self, claimant: Claimant) -> tuple[Journal, list[Trace]]:
         try:

@@ -68,7 +68,9 @@ class _Undo:
         for trace in self.monitor.each(Phase.STAGING, traces, len(traces)):
             path = trace.path
             if trace.was is Kind.FILE:
-                staged.write(path, self._original(trace), mode=trace.operations[0].before.mode)
+                # An append did not touch the mode, so a later change of it stays.
+                mode = trace.operations[0].before.mode if trace.holder else None
+                staged.write(path, self._original(trace), mode=mode)
             elif trace.was is Kind.DIRECTORY and (
                 path in emptied or found[path].kind is not Kind.DIRECTORY
             ):

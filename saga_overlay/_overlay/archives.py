@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import re
 import stat
 import struct
@@ -119,11 +120,17 @@ class _Metered:
         self._file, self._source, self._monitor = file, source, monitor
         self._position = 0
         self.last = b""
+        #: How much more may be read for one entry's headers, while those are being read.
+        self.allowance = math.inf
 
     def read(self, size: int) -> bytes:
-        # tarfile reads an extended header in one piece, whatever size it claims.
-        if not 0 <= size <= 2 * CHUNK:
+        # tarfile keeps extended headers and sparse maps in memory, whatever size they claim.
+        self.allowance -= size
+        if not 0 <= size <= 2 * CHUNK or self.allowance < 0:
             raise tarfile.ReadError("a header is too large")
+        return self._take(size)
+
+    def _take(self, size: int) -> bytes:
         self._monitor.check()
         self.last = self._file.read(size)
         self._position += len(self.last)
@@ -134,7 +141,7 @@ class _Metered:
         if position < self._position:
             raise tarfile.ReadError("its entries overlap")
         while self._position < position:
-            if not self.read(min(CHUNK, position - self._position)):
+            if not self._take(min(CHUNK, position - self._position)):
                 raise tarfile.ReadError("it is cut short")
 
     def tell(self) -> int:
@@ -145,12 +152,18 @@ class _Metered:
 
 
 def _tar_members(file: _Metered) -> Iterator[_Member]:
+    file.allowance = 2 * CHUNK
     with tarfile.TarFile(fileobj=cast(IO[bytes], file), encoding="utf-8") as archive:
         while (info := archive.next()) is not None:
             cast(Any, archive).members.clear()
+            if sum(len(name) + len(text) for name, text in archive.pax_headers.items()) > CHUNK:
+                raise tarfile.ReadError("a header is too large")
+            file.allowance = math.inf
             kind = Kind.DIRECTORY if info.isdir() else Kind.FILE if info.isreg() else Kind.OTHER
             opener = partial(archive.extractfile, info)
             yield _Member(info.name, kind, info.size, bool(info.mode & stat.S_IXUSR), opener)
+            file.allowance = 2 * CHUNK
+    file.allowance = math.inf
     # tarfile takes a damaged or missing header for the end, and prune would delete the rest.
     if file.last != bytes(_BLOCK):
         raise tarfile.ReadError("it is cut short, or a header is unreadable")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import stat
+import time
 from pathlib import Path
 from typing import Final, final
 
@@ -20,6 +22,8 @@ from saga_overlay.backend import Kind
 
 #: A path of at most this many characters is neither too long nor too deep.
 SHORT: Final = min(limits.NAME_BYTES, 2 * limits.PATH_DEPTH - 1, limits.PATH_BYTES // 4)
+#: The coarsest timestamps of any file system, in nanoseconds.
+_GRAIN: Final = 2 * 10**9
 _FLAGS: Final = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
@@ -27,8 +31,27 @@ _FLAGS: Final = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFO
 class Folder(Reader):
     def __init__(self, root: Path, excludes: Excludes | None, monitor: Monitor) -> None:
         self.origin = Origin(str(root), root)
-        self.tree = walk(root, excludes, monitor)
+        self._began = time.time_ns()
+        self._walk = functools.partial(walk, root, excludes, monitor)
+        self.tree = self._walk()
         self._start = os.path.join(root, "")
+        self._stamps: dict[str, tuple[int, int, int]] = {}
+
+    def check_unchanged(self) -> None:
+        path = ""
+        try:
+            for path, stamp in self._stamps.items():
+                now = os.lstat(self._start + path)
+                if (now.st_ino, now.st_size, now.st_mtime_ns) != stamp:
+                    raise changed(path)
+            # Unlike its modification time, a directory's change time cannot be set back.
+            latest = max(
+                os.lstat(self._start + name).st_ctime_ns for name in ["", *self.tree.directories]
+            )
+        except OSError:
+            raise changed(path) from None
+        if latest > self._began - _GRAIN and (other := {*self._walk().files} ^ {*self.tree.files}):
+            raise changed(min(other))
 
     def read(self, path: str) -> tuple[int, bool, bytes | Pieces]:
         try:
@@ -38,9 +61,8 @@ class Folder(Reader):
                 size, executable = before.st_size, bool(before.st_mode & stat.S_IXUSR)
                 if not stat.S_ISREG(before.st_mode):
                     raise changed(path)
+                self._stamps[path] = before.st_ino, size, before.st_mtime_ns
                 if size < CHUNK and len(data := os.read(descriptor, size + 1)) == size:
-                    if os.fstat(descriptor).st_mtime_ns != before.st_mtime_ns:
-                        raise changed(path)
                     return size, executable, data
             finally:
                 os.close(descriptor)

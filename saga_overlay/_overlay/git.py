@@ -175,7 +175,7 @@ class GitTree:
         said = redact(self._complaints.read(500).decode(errors="replace").strip())
         return InvalidInputError(
             f"git cannot read {str(self._root)!r}: {said!r}; "
-            "git_ref needs a target in the work tree of a sound repository"
+            "check git_ref, and that the target is in the work tree of a sound repository"
         )
 
 

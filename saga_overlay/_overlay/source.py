@@ -63,14 +63,14 @@ class Overlay:
 
     def takes_in(self, directory: PurePath) -> bool:
         """Whether files that are put in this directory would become part of the source."""
-        if self.origin.place is None or not directory.is_relative_to(self.origin.place):
+        return self.takes_in_file(directory / "x")
+
+    def takes_in_file(self, file: PurePath) -> bool:
+        if self.origin.place is None or not file.is_relative_to(self.origin.place):
             return False
-        inner = directory.relative_to(self.origin.place).as_posix()
-        return not any(
-            self.excludes.match(path, directory=path != f"{inner}/x")
-            for path in (f"{inner}/x", inner, *ancestors(inner))
-            if path
-        )
+        inner = file.relative_to(self.origin.place).as_posix()
+        paths = [path for path in (inner, *ancestors(inner)) if path]
+        return not any(self.excludes.match(path, directory=path != inner) for path in paths)
 
 
 def is_executable(entry: Entry) -> bool | None:
@@ -108,6 +108,7 @@ def hash_files(reader: Reader, monitor: Monitor) -> tuple[list[SourceFile], str]
                 raise changed(path)
         files.append(SourceFile(path, own.hexdigest(), size, executable))
         tick()
+    reader.check_unchanged()
     return files, whole.hexdigest()
 
 

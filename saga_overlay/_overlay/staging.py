@@ -6,6 +6,7 @@ from collections.abc import Callable
 from saga_overlay._engine.driver import Driver
 from saga_overlay._engine.interrupts import io
 from saga_overlay._engine.workspace import Part, not_a_file
+from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.approval import check_bases
 from saga_overlay._overlay.layout import Layout
@@ -59,6 +60,16 @@ async def stage(layout: Layout, driver: Driver, check_open: Callable[[], None]) 
         files, directories = layout.surplus(prefix, staged.over(prefix, listing))
         for path in files:
             staged.put(path, None)
+        if layout.plan is not None:
+            # A plan shows no directories, so only those go that it empties or needs the place of.
+            emptied = {parent for path in files for parent in ancestors(path)}
+            going = {
+                path
+                for path in directories
+                if path in emptied or any(name in targets for name in (path, *ancestors(path)))
+            }
+            staying = {above for path in {*directories} - going for above in ancestors(path)}
+            directories = sorted(going - staying)
         for path in directories:
             staged.move_directory(path, None)
     for path, part in parts.items():

@@ -48,6 +48,9 @@ class Reader(abc.ABC):
     def read(self, path: str) -> tuple[int, bool | None, bytes | Pieces]:
         """A file's size, its executable bit if it has a mode, and its content, whole if small."""
 
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise unless all that was read is of one moment. A private copy always is."""
+
 
 class Names:
     """Builds the tree that a folder would have from a flat list of entries, in any order."""

@@ -94,8 +94,10 @@ class Footprint:
             | self._reads.overlap(other._writes)
         )
 
-    def record(self) -> Claim:
-        return Claim(reads=sorted(self._reads.paths), writes=sorted(self._writes.paths))
+    def record(self, undoes: str | None = None) -> Claim:
+        return Claim(
+            reads=sorted(self._reads.paths), writes=sorted(self._writes.paths), undoes=undoes
+        )
 
 
 class Move(enum.IntEnum):

@@ -26,6 +26,8 @@ class Claim(_Versioned, frozen=True, kw_only=True):
 
     reads: list[str]
     writes: list[str]
+    #: The transaction whose history it needs.
+    undoes: str | None = None
 
 
 class Batch(_Versioned, frozen=True, kw_only=True, tag="batch"):
@@ -67,6 +69,8 @@ class Note(_Versioned, frozen=True, kw_only=True, tag="note"):
     skipped: Sequence[str] = ()
     unchanged: _Index = 0
     undoes: str | None = None
+    #: The command made it, and drops it when enough others have followed.
+    transient: bool = False
 
 
 class HistoryEntry(_Versioned, frozen=True, kw_only=True):

@@ -158,6 +158,8 @@ async def test_a_file_and_a_directory_cannot_share_a_name(storage, path):
 )
 @pytest.mark.asyncio
 async def test_odd_names(storage, name):
+    if "\\" in name and getattr(storage, "name", "") == "seaweedfs":
+        pytest.skip("this server alters the name, so it is refused")
     storage.fill({"f1": b"bystander"})
     async with so.open_store(storage.target) as store:
         async with store.transaction() as tx:

@@ -10,6 +10,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
+from saga_overlay._cli.main import app
 from saga_overlay.testing import Fault, FaultyBackend
 from tests.support.processes import cli, cli_json, crash, die, killed_at_write, start, was_killed
 from tests.support.scripts import plant, script
@@ -272,15 +273,42 @@ def test_gc_spares_what_a_takeover_left_for_an_hour(bucket, monkeypatch):
     assert [name for name in bucket.state() if id in name] == []
 
 
-def test_only_the_oldest_applies_are_trimmed(tmp_path, disk):
+def test_the_command_trims_only_its_own_applies(tmp_path, disk):
+    def apply(n, *more):
+        source = fill(tmp_path / "s", {"a": b"%d" % n})
+        assert app(["apply", str(source), str(disk.root), *more], standalone_mode=False) == 0
+
+    own = sync.apply_overlay({"mine": b"x"}, disk.root, undoable=True)
+    for n in range(12):
+        apply(n, "--label", str(n))
+    apply(12, "--no-history")
     with sync.open_store(disk.root) as store:
-        own = commit(store, {"mine": b"x"})
-        applies = [
-            sync.apply_overlay(fill(tmp_path / "s", {"a": b"%d" % n}), store, undoable=True)
-            for n in range(4)
-        ]
-        store._call(store._store._trim_applies, 2)
-        assert store.history() == [applies[3], applies[2], own]
+        *applies, oldest = store.history()
+    assert ([int(commit.label) for commit in applies], oldest) == ([*range(11, 1, -1)], own)
+
+
+def test_gc_spares_the_history_that_is_being_undone(storage):
+    def collect(name, args, proceed):
+        if name in ("open_backup", "prepare"):
+            assert store.gc(keep_last=0).history == ()
+        return proceed()
+
+    storage.fill({"a": b"old"})
+    with sync.open_store(storage.target) as store:
+        done = commit(store, {"a": b"new"})
+        with sync.open_store(FaultyBackend(store._store._backend, collect)) as other:
+            other.undo(done.id)
+    assert storage.files() == {"a": b"old"}
+
+
+def test_undoing_an_append_leaves_a_later_chmod(disk):
+    disk.fill({"log": b"1"})
+    with sync.open_store(disk.root) as store:
+        with store.transaction(undoable=True) as tx:
+            tx.append("log", b"2")
+        (disk.root / "log").chmod(0o600)
+        store.undo(tx.id)
+    assert exactly(disk.root) == {"log": (0o100600, b"1")}
 
 
 def test_the_commands(tmp_path):

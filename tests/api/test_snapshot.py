@@ -149,6 +149,39 @@ def test_a_transaction_that_ends_between_any_two_of_its_calls(storage, ending):
     assert n > 4
 
 
+@pytest.mark.parametrize("second", ["pending", "rolled back", "moved"])
+def test_a_file_that_both_looks_miss_is_not_left_out(storage, second):
+    def delete():
+        tx = stack.enter_context(store.transaction())
+        tx.delete("s/b")
+        tx.publish()
+        return tx
+
+    def interfere(name, args, proceed):
+        if name == "changed" and not done:
+            done.append(delete())
+            result = proceed()
+            if second != "pending":
+                stack.close() if second == "moved" else done[0].rollback()
+            if second == "moved":
+                storage.fill({"s/c": b"b"})
+            return result
+        result = proceed()
+        if name == "capture" and not done:
+            first.rollback()
+            time.sleep(0.02)  # Past the grain of a directory's timestamps.
+        return result
+
+    storage.fill({"s/a": b"a", "s/b": b"b"})
+    with sync.open_store(storage.target) as store, contextlib.ExitStack() as stack:
+        first, done = delete(), []
+        with sync.open_store(FaultyBackend(store._store._backend, interfere)) as reader:
+            assert reader.snapshot("s") == {
+                "s/a": b"a",
+                "s/c" if second == "moved" else "s/b": b"b",
+            }
+
+
 def test_an_etag_that_comes_back_does_not_pass_for_no_change(bucket, proxy):
     """Each look at the files meets the same change half made, and the look at the journals none."""
     bucket.fill({"s/a": b"old", "s/b": b"old"})

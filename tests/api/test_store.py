@@ -109,7 +109,7 @@ async def test_events_arrive_in_order_on_the_loop(storage, caplog):
     assert list(dict.fromkeys(e.phase for e in events)) == ["preparing", "publishing", "committed"]
     assert (events[-2].done, events[-2].total, events[-1].commit) == (3, 3, tx.result)
     assert {event.transaction_id for event in events} == {tx.id}
-    assert [record.levelname for record in caplog.records] == ["INFO"]
+    assert [r.levelname for r in caplog.records if "conditional" not in r.message] == ["INFO"]
 
 
 @pytest.mark.asyncio

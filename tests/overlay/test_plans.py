@@ -216,3 +216,13 @@ def test_bad_refs(disk, source, tmp_path):
             sync.plan_overlay(source, disk.root, git_ref=ref)
     with pytest.raises(so.InvalidInputError, match="local target"):
         sync.plan_overlay(source, f"memory://{tmp_path}", git_ref="HEAD")
+
+
+def test_a_plan_prunes_no_directory_that_it_did_not_empty(disk):
+    disk.fill({"k/a": b"a", "k/old/x": b"x", "k/mixed/y": b"y"})
+    for name in ("k/empty/sub", "k/mixed/empty"):
+        (disk.root / name).mkdir(parents=True)
+    plan = sync.plan_overlay({"a": b"a"}, disk.root, into="k", prune=True)
+    sync.apply_overlay({"a": b"a"}, disk.root, plan=plan)
+    left = sorted(str(path.relative_to(disk.root / "k")) for path in (disk.root / "k").rglob("*"))
+    assert left == ["a", "empty", "empty/sub", "mixed", "mixed/empty"]

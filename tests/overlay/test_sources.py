@@ -8,6 +8,7 @@ import random
 import stat
 import tarfile
 import threading
+import time
 import tracemalloc
 import warnings
 import zipfile
@@ -22,6 +23,7 @@ import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._model import limits
 from saga_overlay._overlay.excludes import Excludes
+from saga_overlay._overlay.folder import Folder
 from saga_overlay_backends.fsspec._backend import FsspecBackend
 from tests.support.trees import fill
 
@@ -292,3 +294,28 @@ def test_the_shortcut_in_excludes_agrees_with_pathspec(patterns, names, director
         return
     expected = excludes._spec.match_file(path.replace("\n", "\0") + "/" * directory)
     assert excludes.match(path, directory=directory) == bool(expected)
+
+
+@pytest.mark.parametrize("change", [{"a": b"v2"}, {"c": b"new"}], ids=["edited", "added"])
+def test_a_folder_that_changes_behind_the_hashing(tmp_path, disk, monkeypatch, change):
+    def read(self, path, real=Folder.read):
+        if path == "b":
+            time.sleep(0.02)
+            fill(source, change)
+        return real(self, path)
+
+    source = fill(tmp_path / "source", {"a": b"v1", "b": b"v1"})
+    disk.fill({"a": b"v1", "c": b"new"})
+    monkeypatch.setattr(Folder, "read", read)
+    with pytest.raises(so.IntegrityError):
+        sync.apply_overlay(source, disk.root, into=".", prune=True)
+    assert disk.files() == {"a": b"v1", "c": b"new"}
+
+
+def test_a_tar_with_an_endless_sparse_map(tmp_path):
+    entry, numbers = tarfile.TarInfo("a"), b"1000000\n" + b"0\n0\n" * 1_000_000
+    entry.size, entry.pax_headers = len(numbers), {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as archive:
+        archive.addfile(entry, io.BytesIO(numbers))
+    with pytest.raises(so.InvalidInputError, match="too large"):
+        sync.overlay_digest(tmp_path / "a.tgz")

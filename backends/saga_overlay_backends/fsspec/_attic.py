@@ -37,14 +37,11 @@ class RemoteAttic(Attic):
                 keys[found[2]][found[1]].append(key)
         remnants = []
         for id, folders in keys.items():
-            began = int(id[:14], 16) / 1e6
             if kept := folders["kept"]:
-                marks = (re.search(r"/kept-at-([0-9]{1,12})\Z", key) for key in kept)
-                time = max([began, *(float(mark[1]) for mark in marks if mark)])
-                remnants.append(Remnant(id=id, kept=True, time=time))
+                remnants.append(Remnant(id=id, kept=True, time=_time(id, kept)))
             litter = [key for folder in _LITTERED for key in folders[folder]]
             if any(not (folders["history"] and is_backup(key)) for key in litter):
-                remnants.append(Remnant(id=id, kept=False, time=began))
+                remnants.append(Remnant(id=id, kept=False, time=_time(id, folders["verdicts"])))
         return remnants
 
     def remove(self, remnant: Remnant) -> None:
@@ -68,3 +65,9 @@ class RemoteAttic(Attic):
 
     def _state(self, name: str) -> State:
         return State(self._remote, name.partition(".")[0], 0.0)
+
+
+def _time(id: str, keys: list[str]) -> float:
+    """That of the latest key that tells one, or else the transaction's start."""
+    told = (re.search(r"[.-]at-([0-9]{1,12})\Z", key) for key in keys)
+    return max([int(id[:14], 16) / 1e6, *(float(found[1]) for found in told if found)])

@@ -31,6 +31,7 @@ from saga_overlay_backends.fsspec._attic import RemoteAttic
 from saga_overlay_backends.fsspec._backups import unpack
 from saga_overlay_backends.fsspec._capture import Capture
 from saga_overlay_backends.fsspec._lease import Lease
+from saga_overlay_backends.fsspec._marks import marks
 from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader, serialized
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
@@ -105,6 +106,9 @@ class FsspecBackend(Backend):
         self, prefix: str, copies: Mapping[str, Copy], ignore: Collection[str]
     ) -> list[str]:
         return Capture(self._remote, self._reader).changed(prefix, copies, ignore)
+
+    def deletions(self, prefix: str) -> object:
+        return marks(self._remote, prefix)
 
     def begin(self, id: str) -> Session:
         state = self._state(id)

@@ -51,7 +51,8 @@ class Backward:
         seen = judge.look(operation.path)
         if ours := judge.is_ours(operation, seen):
             self._ours[operation.slot] = seen and Seen(seen.stat, seen.sha256)
-        landed = ours or not judge.is_before(operation, seen)
+        # A later operation may have made the file look as it was. Its owner knows better.
+        landed = ours or operation.slot in judge.versions or not judge.is_before(operation, seen)
         if not landed:
             self._idle.add(operation.slot)
         if landed and not ours:
@@ -151,6 +152,7 @@ class Backward:
                 return
             raise StorageError(f"{path!r} is not a file now; remove it, and recover again")
         send = None
+        judge.versions.pop(operation.slot, None)
         if base is not None:
             if (content := judge.backups.content(base)) is None:
                 raise StorageError(f"the backup of {path!r} is gone; recover with keep-current")

@@ -12,7 +12,7 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from saga_overlay.backend import STATE_DIRECTORY, SagaError, StorageError
+from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, SagaError, StorageError
 from saga_overlay_backends.fsspec._adapters.base import ABSENT, Attributes, Stat, Upload
 from saga_overlay_backends.fsspec._memo import NONCE
 from saga_overlay_backends.fsspec._remote import Features, RejectedError, Remote, Trail, UnmetError
@@ -45,6 +45,7 @@ def features(remote: Remote, *, fresh: bool = False) -> Features:
         with contextlib.suppress(msgspec.DecodeError):
             result = msgspec.json.decode(found[1], type=_Result)
     if not (result and result.usable):
+        adapter.backslashes = True
         for _ in range(_TRIES):
             probe = _Probe(remote)
             result = _Result(time=time.time(), features=probe.run())
@@ -58,6 +59,7 @@ def features(remote: Remote, *, fresh: bool = False) -> Features:
         adapter.atomic = result.features.atomic
         probe.put(key, None, msgspec.json.encode(result))
     adapter.memory[key], adapter.atomic = result, result.features.atomic
+    adapter.backslashes = result.features.backslashes
     return result.features
 
 
@@ -75,7 +77,9 @@ class _Probe:
     def run(self) -> Features:
         try:
             if self._adapter.versioned:
-                self._remote.together(self._try_writes, self._try_deletes, self._try_uploads)
+                self._remote.together(
+                    self._try_writes, self._try_deletes, self._try_uploads, self._try_names
+                )
             else:
                 self._try_renames()
         finally:
@@ -89,6 +93,7 @@ class _Probe:
             metadata=found("metadata", False),
             joins=found("join", False),
             atomic=found("rename", self._adapter.versioned),
+            backslashes=found("backslash", True),
             notes=tuple(sorted(self._notes)),
         )
 
@@ -168,6 +173,15 @@ class _Probe:
             upload(None, borrow)
             joined = (self._remote.get(key) or [None, None])[1] == data
         self._record("join", joined, "It cannot make a stored object a part of a new one.")
+
+    def _try_names(self) -> None:
+        key = f"{self._stem}back\\slash"
+        with contextlib.suppress(InvalidInputError, RejectedError):
+            self.put(key, None)
+            kept = key in self._remote.list(f"{self._stem}back")
+            self._record(
+                "backslash", kept, "It takes a backslash for a slash, so those are refused."
+            )
 
     def _try_renames(self) -> None:
         key, renames = self._stem + "write", self._adapter.atomic

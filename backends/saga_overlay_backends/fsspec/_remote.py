@@ -61,6 +61,7 @@ class Features(Struct, frozen=True, kw_only=True):
     metadata: bool = False
     joins: bool = False
     atomic: bool = False
+    backslashes: bool = True
     notes: tuple[str, ...] = ()
 
 

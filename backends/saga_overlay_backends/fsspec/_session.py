@@ -30,10 +30,19 @@ from saga_overlay_backends.fsspec._content import Spool, Stored
 from saga_overlay_backends.fsspec._forward import Forward
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
+from saga_overlay_backends.fsspec._marks import Marker
 from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader
 from saga_overlay_backends.fsspec._remote import Trail, UnmetError, now
-from saga_overlay_backends.fsspec._state import DATA, HISTORY, OPEN, State, is_backup, parse_name
+from saga_overlay_backends.fsspec._state import (
+    DATA,
+    HISTORY,
+    OPEN,
+    VERDICTS,
+    State,
+    is_backup,
+    parse_name,
+)
 from saga_overlay_backends.fsspec._writer import Writer
 
 #: For how many leases an owner that was taken over waits for its successor to finish.
@@ -52,6 +61,7 @@ class RemoteSession(Session):
         self._judge = Judge(state, reader, self._backups)
         self._forward = Forward(self._writer, self._judge, self._spool)
         self._backward = Backward(self._writer, self._judge)
+        self._marker = Marker(state)
         self._claim_numbers = itertools.count()
         #: The keys that it has written, or tried to.
         self._claims: list[str] = []
@@ -98,11 +108,12 @@ class RemoteSession(Session):
 
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
         self._ensure()
+        self._marker.note(item.operation for item in batch)
         return self._forward.prepare(batch, tick)
 
     def log(self, record: bytes) -> None:
         self._ensure()
-        self._remote.together(self._backups.flush, lambda: self._append(record))
+        self._remote.together(self._backups.flush, self._marker.look, lambda: self._append(record))
 
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
         self._forward.publish(batch, tick)
@@ -128,7 +139,7 @@ class RemoteSession(Session):
             self._proposals[round] = verdict, self._state.seal(key, verdict.encode()), Trail()
         _, data, trail = self._proposals[round]
         try:
-            self._write_verdict(round, data, trail)
+            self._remote.together(lambda: self._write_verdict(round, data, trail), self._mark_early)
         except TakenOverError:
             if self._adopted:
                 raise
@@ -180,9 +191,13 @@ class RemoteSession(Session):
         if not committed:
             if not self._records and self._lease.lost:
                 return []
-            if not self._is_succeeded() and (self._records or self._adopted):
+            succeeded = self._is_succeeded()
+            self._leave_marks(operations)
+            if not succeeded and (self._records or self._adopted):
                 # This ends the journal, so that no rollback is repeated on half of its backups.
                 self._remote.discard([self._state.record(0)])
+        else:
+            self._leave_marks(operations)
         spared = self._archive(archive) if committed else self._spare_for_sleeper(operations)
         self._sweep(spared, listing=self._adopted or self._writer.untidy or not committed)
         return []
@@ -235,6 +250,10 @@ class RemoteSession(Session):
             finally:
                 self._next_record += 1
                 self._writer.account(trail)
+
+    def _mark_early(self) -> None:
+        with contextlib.suppress(SagaError):  # Then it is done in the cleanup.
+            self._marker.leave()
 
     def _write_verdict(self, round: int, data: bytes, trail: Trail) -> None:
         state, key = self._state, self._state.verdict(round)
@@ -289,6 +308,14 @@ class RemoteSession(Session):
             )
         return True
 
+    def _leave_marks(self, operations: Sequence[Operation]) -> None:
+        if self._adopted:
+            self._marker.note(operations)
+        self._marker.leave()
+        if self._lease.haunted:
+            # How long what is left for a paused owner has been waiting.
+            self._state.put(f"{VERDICTS}{self._state.id}.at-{int(time.time())}", b"")
+
     def _archive(self, archive: Archive | None) -> Callable[[str], bool]:
         """Write the entry, before anything is deleted. The backups stay where they are."""
         state = self._state
@@ -309,6 +336,7 @@ class RemoteSession(Session):
         """The lease goes after what it guards, and the verdict last."""
         state, remote, lease = self._state, self._remote, self._lease
         keys = [*self._records, *self._backups.keys, *self._claims, *self._ghosts]
+        keys += self._marker.stale
         uploads = self._writer.started
         if listing:
             data, others = remote.each(state.keys, [DATA, OPEN])

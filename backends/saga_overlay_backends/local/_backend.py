@@ -187,6 +187,13 @@ class LocalBackend(Backend):
                         return open(descriptor, "rb")
         return None
 
+    def deletions(self, prefix: str) -> object:
+        """The change times of the directories, or of the nearest one above if there are none."""
+        with Explained("list", prefix), Tree(self._root.descriptor()) as tree:
+            inner = [p for p, kind in tree.scan(prefix, None).items() if kind is Kind.DIRECTORY]
+            found = (os.fstat(tree.nearest(f"{path}/_")) for path in sorted([prefix, *inner]))
+            return [(status.st_ino, status.st_ctime_ns) for status in found]
+
     def begin(self, id: str) -> Session:
         with self._writing():
             if not self._renames.probed:

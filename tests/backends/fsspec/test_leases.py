@@ -248,7 +248,7 @@ def test_status_and_recover_after_a_kill(bucket):
     assert (status["exit_code"], status["pending"][0]["state"]) == (4, "interrupted")
     assert len(cli_json("recover", bucket.url, *bucket.flags())["rolled_back"]) == 1
     assert (bucket.files(), bucket.leftovers()) == ({"a": b"old"}, [])
-    assert sum(name.startswith("verdicts/") for name in bucket.state()) == 1
+    assert sum(name.endswith(".round-0") for name in bucket.state()) == 1
 
 
 @pytest.mark.asyncio

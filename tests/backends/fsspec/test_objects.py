@@ -127,9 +127,12 @@ def test_odd_keys_are_the_keys_that_other_clients_see(bucket):
     assert [key for key in bucket.names() if not key.startswith(".saga")] == sorted(names)
 
 
-@on("azurite")
-@pytest.mark.parametrize("name", ["a\\b", "dot.", "dot./x"])
-def test_names_that_azure_would_change_are_refused(bucket, name):
+@pytest.mark.parametrize(
+    ("bucket", "name"),
+    [("seaweedfs", "a\\b"), ("azurite", "a\\b"), ("azurite", "dot."), ("azurite", "dot./x")],
+    indirect=["bucket"],
+)
+def test_names_that_the_server_would_change_are_refused(bucket, name):
     with pytest.raises(so.InvalidInputError, match="another name"):
         with bucket.open() as store, store.transaction() as tx:
             tx.write(name, b"x")

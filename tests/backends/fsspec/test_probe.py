@@ -25,7 +25,7 @@ EXPECTED = {
 def test_doctor_reports_what_the_server_does(bucket):
     answer = cli_json("doctor", bucket.url, *bucket.flags())
     assert {name for name, has in answer["capabilities"].items() if has} == EXPECTED[bucket.name]
-    assert bool(answer["notes"]) == (EXPECTED[bucket.name] != ALL)
+    assert bool(answer["notes"]) == (bucket.name not in ("azurite", "gcs"))
     assert bucket.leftovers() == []
     assert sum(name.startswith("probes/") for name in bucket.state()) == 1
 

@@ -89,6 +89,8 @@ class Adapter(abc.ABC):
     #: Whether directories exist by themselves, so that they must be made and removed.
     directories = False
     atomic = True
+    #: Whether a backslash in a key stays one.
+    backslashes = True
     #: The most that one request moves, and the largest object that is written in one.
     part = 8 << 20
     whole = 8 << 20

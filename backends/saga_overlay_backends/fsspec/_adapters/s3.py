@@ -13,7 +13,7 @@ from botocore import handlers
 from botocore.exceptions import ClientError, IncompleteReadError, ParamValidationError
 from msgspec.structs import replace
 
-from saga_overlay.backend import STATE_DIRECTORY
+from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError
 from saga_overlay_backends.fsspec._adapters import wire
 from saga_overlay_backends.fsspec._adapters.base import (
     ABSENT,
@@ -186,6 +186,11 @@ class S3(BucketAdapter):
         return str(reply.get("ETag", "")).strip('"')
 
     def call(self, method: str, key: str | None, **arguments: Any) -> Any:
+        if key is not None and "\\" in self.prefix + key and not self.backslashes:
+            raise InvalidInputError(
+                f"this server would take {key!r} for another name, for its backslash; rename it"
+            )
+
         async def request() -> Any:
             function = getattr(await self._client(), method)
             # Only the user's own extras are filtered: a condition must fail, not be dropped.
