@@ -1,0 +1,91 @@
+"""The contract between the engine and a storage.
+
+A :class:`Backend` reads files and finds transactions. A :class:`Session` is one transaction's
+private space: its claim, journal, decision and numbered *slots* for staged and displaced content.
+The engine decides what happens and in which order; a backend only carries it out.
+
+Every method blocks, and is called from a worker thread. Methods take whole batches, so that a
+backend can overlap its I/O. A backend is called from many threads at once, a session from one at
+a time unless it overrides :meth:`Session.overlap`. A method may fail before or after it has taken
+effect; the engine copes with both.
+"""
+
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    JournalError,
+    NotFoundError,
+    RefusedError,
+    SagaError,
+    StorageError,
+    UnsupportedError,
+    redact,
+)
+from saga_overlay._model.limits import JOURNAL_BYTES
+from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, is_reserved, is_valid, is_within
+from saga_overlay._model.results import Capabilities, Kept
+from saga_overlay.backend._backend import Attic, Backend
+from saga_overlay.backend._session import Session
+from saga_overlay.backend._values import (
+    MISSING,
+    Action,
+    Archive,
+    Claimant,
+    Copy,
+    Entry,
+    Journal,
+    Kind,
+    Observation,
+    OpenOptions,
+    Operation,
+    PrivateStateError,
+    Remnant,
+    Staging,
+    Tick,
+    Verdict,
+    no_tick,
+    waves,
+)
+
+__all__ = [
+    "JOURNAL_BYTES",
+    "MISSING",
+    "STATE_DIRECTORY",
+    "Action",
+    "Archive",
+    "Attic",
+    "Backend",
+    "Capabilities",
+    "Claimant",
+    "ConflictError",
+    "ConflictReason",
+    "Copy",
+    "Entry",
+    "InvalidInputError",
+    "Journal",
+    "JournalError",
+    "Kept",
+    "Kind",
+    "NotFoundError",
+    "Observation",
+    "OpenOptions",
+    "Operation",
+    "PrivateStateError",
+    "RefusedError",
+    "Remnant",
+    "SagaError",
+    "Session",
+    "Staging",
+    "StorageError",
+    "Tick",
+    "UnsupportedError",
+    "Verdict",
+    "ancestors",
+    "is_reserved",
+    "is_valid",
+    "is_within",
+    "no_tick",
+    "redact",
+    "waves",
+]

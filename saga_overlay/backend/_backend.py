@@ -1,0 +1,174 @@
+"""What a backend does for a store."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from saga_overlay._model.results import Capabilities
+from saga_overlay.backend._session import Session
+from saga_overlay.backend._values import (
+    Claimant,
+    Copy,
+    Entry,
+    Journal,
+    Kind,
+    Operation,
+    Remnant,
+    Tick,
+    no_tick,
+)
+
+
+class Attic(abc.ABC):
+    """What finished transactions have left. The engine spares those that are pending."""
+
+    @abc.abstractmethod
+    def history(self) -> list[str]:
+        """The name of each :class:`Archive`."""
+
+    @abc.abstractmethod
+    def entry(self, name: str) -> bytes | None:
+        """An archive's entry, unless it is gone."""
+
+    @abc.abstractmethod
+    def forget(self, name: str) -> None:
+        """Delete an archive's entry, and after it the backups."""
+
+    @abc.abstractmethod
+    def remnants(self) -> list[Remnant]: ...
+
+    @abc.abstractmethod
+    def remove(self, remnant: Remnant) -> None:
+        """Delete it. It may be gone already."""
+
+
+class Backend(abc.ABC):
+    """A root in some storage. The paths it is given are checked and in normal form."""
+
+    capabilities: Capabilities
+
+    @property
+    @abc.abstractmethod
+    def location(self) -> str:
+        """The path or URL that opens this root again, without credentials."""
+
+    @property
+    @abc.abstractmethod
+    def attic(self) -> Attic: ...
+
+    @property
+    def local_root(self) -> Path | None:
+        """The root as a directory of this machine, if it is one."""
+        return None
+
+    @abc.abstractmethod
+    def inspect(
+        self,
+        paths: Collection[str],
+        *,
+        digest: bool,
+        known: Mapping[str, Entry] | None = None,
+        tick: Tick = no_tick,
+    ) -> dict[str, Entry]:
+        """The state of each path. A path below a file is missing; a failure is never "missing".
+
+        An entry of ``known`` may be returned, to save hashing, if it is certainly still true.
+        """
+
+    def bases(self, paths: Collection[str], tick: Tick) -> dict[str, Entry]:
+        """The state of paths that are about to be overwritten or deleted, unread.
+
+        A digest may be left out where it is dear, if the entry's version stands for the content.
+        """
+        return self.inspect(paths, digest=True, tick=tick)
+
+    @abc.abstractmethod
+    def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
+        """Everything below a directory, except the root's state directory.
+
+        What ``skip`` picks, and any nested state directory, is ``SKIPPED`` and not entered.
+        """
+
+    @abc.abstractmethod
+    def open(self, path: str) -> BinaryIO | Kind:
+        """A seekable reader, or what is there instead of a file."""
+
+    @abc.abstractmethod
+    def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
+        """A seekable reader for what a replace or delete displaced, pending or in the history."""
+
+    def capture(self, prefix: str, earlier: Mapping[str, Copy]) -> dict[str, Copy]:
+        """The files below a directory. One of ``earlier`` may be reused if it is unchanged.
+
+        As written, this and :meth:`changed` need a version that no later write has again.
+        """
+        copies = {}
+        for path, stamp in self._stamps(prefix).items():
+            if (old := earlier.get(path)) is not None and old.stamp == stamp:
+                copies[path] = old
+            elif not isinstance(file := self.open(path), Kind):
+                with file:
+                    data = file.read()
+                copies[path] = Copy(data=data, stamp=stamp if len(data) == stamp.size else None)
+        return copies
+
+    def changed(
+        self, prefix: str, copies: Mapping[str, Copy], ignore: Collection[str]
+    ) -> list[str]:
+        """Some of the files that have been written, made or deleted since they were captured."""
+        stamps = self._stamps(prefix)
+        return [
+            path
+            for path in {*stamps, *copies}
+            if path not in ignore
+            and (path not in copies or path not in stamps or copies[path].stamp != stamps[path])
+        ]
+
+    @abc.abstractmethod
+    def deletions(self, prefix: str) -> object:
+        """A value that is another once a transaction that deleted a file below it has ended.
+
+        A file that is missing at two looks has no version to show that it was there in between.
+        """
+
+    def _stamps(self, prefix: str) -> dict[str, Entry]:
+        files = [path for path, kind in self.scan(prefix).items() if kind is Kind.FILE]
+        found = self.inspect(files, digest=False)
+        return {path: entry for path, entry in found.items() if entry.kind is Kind.FILE}
+
+    @abc.abstractmethod
+    def begin(self, id: str) -> Session:
+        """Start a transaction. It is live until its session is closed or its process dies.
+
+        It need not show among the claimants before its first claim.
+        """
+
+    @abc.abstractmethod
+    def claimants(self, *, besides: str | None = None) -> list[Claimant]:
+        """The unfinished transactions, with every claim that was made before this call."""
+
+    @abc.abstractmethod
+    def adopt(self, id: str) -> Session | None:
+        """Become the only owner of a dead transaction. ``None`` if it is live or gone."""
+
+    @abc.abstractmethod
+    def journal(self, id: str) -> Journal:
+        """Read a journal back exactly as it was logged, or raise :class:`JournalError`."""
+
+    @abc.abstractmethod
+    def save_artifact(self, id: str, artifact: Callable[[str], bytes]) -> str:
+        """Store ``artifact(location)``, private to its owner, and return the location."""
+
+    @abc.abstractmethod
+    def load_artifact(self, id: str) -> tuple[str, bytes] | None:
+        """The location and content of a transaction's artifact, if it has one."""
+
+    def diagnose(self) -> Sequence[str]:
+        """Probe the storage afresh, and say in sentences why it lacks what it lacks."""
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the backend holds."""

@@ -1,0 +1,192 @@
+"""The values that pass between the engine and a backend."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, Protocol
+
+from msgspec import Struct
+
+from saga_overlay._model.errors import (
+    StorageError,
+)
+
+
+class Tick(Protocol):
+    """Call it after each item of a batch. It reports progress, and raises to stop the batch.
+
+    Within a long item, ``tick(0)`` only asks whether to go on. One thread at a time may call it.
+    """
+
+    def __call__(self, done: int = 1, /) -> None: ...
+
+
+def no_tick(done: int = 1, /) -> None:
+    """For work that nobody watches."""
+
+
+class Kind(enum.StrEnum):
+    """What is at a path. ``OTHER`` is anything that the library will not touch, such as a link."""
+
+    MISSING = "missing"
+    FILE = "file"
+    DIRECTORY = "directory"
+    OTHER = "other"
+    #: Only in a scan: something that was passed over.
+    SKIPPED = "skipped"
+
+
+class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """The state of a path at one moment."""
+
+    kind: Kind
+    size: int = 0
+    sha256: str | None = None
+    mode: int | None = None
+    #: The backend's own token for this state. The engine only hands it back.
+    version: str = ""
+    #: The content has other names too, so it must not be changed in place.
+    shared: bool = False
+
+
+MISSING: Final = Entry(kind=Kind.MISSING)
+
+
+class Action(enum.StrEnum):
+    """What an operation does. A storage without directories ignores the last two."""
+
+    CREATE = "create"
+    REPLACE = "replace"
+    APPEND = "append"
+    DELETE = "delete"
+    MKDIR = "mkdir"
+    RMDIR = "rmdir"
+
+
+class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One journaled change: from ``before`` to ``after``. For an append, ``after`` is the tail."""
+
+    action: Action
+    path: str
+    #: Unique in its transaction.
+    slot: int
+    before: Entry = MISSING
+    after: Entry = MISSING
+    #: Whatever else the backend needs in order to undo it.
+    memo: str = ""
+
+
+def waves(operations: Sequence[Operation]) -> Iterator[Sequence[Operation]]:
+    """Split a batch, in order, into runs whose operations do not depend on each other."""
+    return (list(run) for _, run in itertools.groupby(operations, _wave))
+
+
+def _wave(operation: Operation) -> tuple[Action, int]:
+    if operation.action in (Action.MKDIR, Action.RMDIR):
+        return operation.action, operation.path.count("/")
+    return Action.DELETE if operation.action is Action.DELETE else Action.CREATE, 0
+
+
+class Staging(Struct, frozen=True, kw_only=True, gc=False):
+    """An operation to prepare, with its content and the wishes for its metadata."""
+
+    operation: Operation
+    #: The content, unless it was written to the slot already.
+    data: bytes | None = None
+    #: The stored file or directory whose metadata the new one takes, if any.
+    like: str | None = None
+    #: The content is that file's too, so its modification time stays true.
+    keep_time: bool = False
+    mode: int | None = None
+    executable: bool | None = None
+    #: A transaction in the history, and the operation whose backup gives the metadata instead.
+    revives: tuple[str, Operation] | None = None
+
+
+class Observation(Struct, frozen=True, kw_only=True):
+    """What the storage shows of an operation now."""
+
+    #: False only if the storage proves that the operation is not in effect.
+    landed: bool
+    #: The path holds what the operation left there, and nothing of anyone else's.
+    ours: bool = False
+    current: Entry = MISSING
+    #: What reverting would put back.
+    backup: Entry = MISSING
+    #: The new content is in the slot.
+    staged: bool = False
+
+
+class Verdict(enum.StrEnum):
+    """A decision. ``ASK`` leaves the outcome to a custom step, and to the next round."""
+
+    COMMIT = "commit"
+    ABORT = "abort"
+    ASK = "ask"
+
+
+class Claimant(Struct, frozen=True, kw_only=True):
+    """An unfinished transaction and its claim records, or ``None`` if they cannot be read."""
+
+    id: str
+    live: bool
+    claims: Sequence[bytes] | None
+    #: Set if it only counts as live because its lease has not been seen to run out. While its
+    #: owner lives, a later listing shows another value.
+    pulse: str | None = None
+
+
+class Journal(Struct, frozen=True, kw_only=True):
+    """What a transaction logged, and its verdicts by round."""
+
+    records: Sequence[bytes] = ()
+    verdicts: Sequence[Verdict] = ()
+    #: It was written somewhere else, so only an explicit recovery may act on it.
+    copied: bool = False
+
+
+class Archive(Struct, frozen=True, kw_only=True):
+    """What to keep of a committed transaction: an entry, and the backups of some operations."""
+
+    #: The transaction's id, a dot and some digits.
+    name: str
+    entry: bytes
+    operations: Sequence[Operation]
+
+
+class Remnant(Struct, frozen=True, kw_only=True):
+    """Something that a transaction has left, other than its history."""
+
+    id: str
+    #: Versions that lost a conflict, as opposed to litter.
+    kept: bool
+    #: When it was left, in seconds since the epoch.
+    time: float
+
+
+class Copy(Struct, frozen=True, kw_only=True, gc=False):
+    """A file's content, and the backend's own proof of which write it came from."""
+
+    data: bytes
+    stamp: object
+
+
+class PrivateStateError(StorageError):
+    """This user may see which transactions exist, but nothing of what they do."""
+
+    #: Those that may have changed files, and have not finished.
+    publishing: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    """The second argument of a backend's entry point; the first is the path or URL."""
+
+    create: bool = True
+    read_only: bool = False
+    durable: bool = True
+    lease: float = 15.0
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
