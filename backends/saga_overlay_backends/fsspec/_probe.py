@@ -71,6 +71,7 @@ class _Probe:
         self._stem = f"{_FOLDER}{time.time_ns() // 1000:014x}{secrets.token_hex(5)}."
         self._found: dict[str, bool] = {}
         self._notes: list[str] = []
+        self._refused: set[str] = set()
         #: A request of its own may have arrived out of turn.
         self.disturbed = False
 
@@ -94,6 +95,7 @@ class _Probe:
             joins=found("join", False),
             atomic=found("rename", self._adapter.versioned),
             backslashes=found("backslash", True),
+            refused=tuple(sorted(self._refused)),
             notes=tuple(sorted(self._notes)),
         )
 
@@ -220,12 +222,14 @@ class _Probe:
         except RejectedError as error:
             if error.status not in _UNSUPPORTED:
                 raise
+            self._refused.add(name.split()[0])
             self._record(name, False, f"Sent {what}, it answered {error.status}.")
 
     def _allows(self, name: str, request: Callable[[], object]) -> None:
         try:
             request()
         except UnmetError:
+            self._refused.add(name)
             self._record(name, False, "It refused a request whose condition held.")
 
     def _record(self, name: str, found: bool, otherwise: str) -> None:

@@ -62,6 +62,9 @@ class Features(Struct, frozen=True, kw_only=True):
     joins: bool = False
     atomic: bool = False
     backslashes: bool = True
+    #: The conditions that it turns down, of create, swap and delete. The others are sent even if
+    #: it was seen to ignore them, since it may do so for large uploads only.
+    refused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 

@@ -101,18 +101,19 @@ class Writer:
         Where the server would ignore the condition, ``unchanged`` is asked just before.
         """
         remote, features = self.remote, self.remote.features
-        if send is None:
-            enforced = features.deletes
-        else:
-            enforced = features.creates if expect == ABSENT else features.swaps
+        kind = "delete" if send is None else "create" if expect == ABSENT else "swap"
+        enforced = {"delete": features.deletes, "create": features.creates}.get(
+            kind, features.swaps
+        )
+        condition = None if kind in features.refused else expect
 
         def request() -> str:
             with wire.aside():
                 if not (enforced or unchanged()):
                     raise RequestError(UNMET, "it has changed")
             if send is not None:
-                return send(expect if enforced else None)
-            remote.adapter.delete(key, expect if enforced else None)
+                return send(condition)
+            remote.adapter.delete(key, condition)
             return ""
 
         try:
