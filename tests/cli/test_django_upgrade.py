@@ -104,7 +104,7 @@ def test_killed_at_random_moments_in_a_bucket(tmp_path, trees, bucket):
         }
         for version, tree in trees.items()
     }
-    chance = random.Random(0)
+    chance = random.Random(BUCKET_KILLS)
 
     def apply(version):
         words = ["apply", tmp_path / version, bucket.url, "--into", ".", "--prune", "--lease=3"]

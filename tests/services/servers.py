@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.client
+import json
 import random
 import socket
 import sys
@@ -127,9 +128,15 @@ def rclone(home, data):
 
 def azurite(home, data):
     port, key = free_port(), base64.b64encode(b"dummy-azurite-secret-3e6").decode()
-    command = [home / "npm/node_modules/.bin/azurite-blob", "--blobHost", HOST]
+    # Every ten minutes it collects garbage, and with many blobs answers nothing for minutes.
+    # There is no option for that, so the constant is set before it starts.
+    code = home / "npm/node_modules/azurite/dist/src/blob"
+    settings = data / "azurite-settings.js"
+    constants = json.dumps(str(code / "utils/constants.js"))
+    settings.write_text(f"require({constants}).DEFAULT_GC_INTERVAL_MS = 24 * 60 * 60 * 1000;")
+    command = ["node", "--require", settings, code / "main.js", "--blobHost", HOST]
     command += ["--blobPort", str(port), "--inMemoryPersistence", "--disableTelemetry"]
-    command += ["--skipApiVersionCheck", "--silent"]
+    command += ["--skipApiVersionCheck", "--silent", "--blobKeepAliveTimeout", "120"]
     connection = (
         f"DefaultEndpointsProtocol=http;AccountName=test;AccountKey={key};"
         f"BlobEndpoint=http://{HOST}:{port}/test;"
