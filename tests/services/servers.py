@@ -131,7 +131,7 @@ def azurite(home, data):
     # Every ten minutes it collects garbage, and with many blobs answers nothing for minutes.
     # There is no option for that, so the constant is set before it starts.
     code = home / "npm/node_modules/azurite/dist/src/blob"
-    settings = data / "azurite-settings.js"
+    settings = data.with_suffix(".js")
     constants = json.dumps(str(code / "utils/constants.js"))
     settings.write_text(f"require({constants}).DEFAULT_GC_INTERVAL_MS = 24 * 60 * 60 * 1000;")
     command = ["node", "--require", settings, code / "main.js", "--blobHost", HOST]
