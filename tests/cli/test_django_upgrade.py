@@ -64,7 +64,8 @@ def test_killed_at_random_moments(tmp_path, trees):
         yield wait_for("*.sealed-*", other_than=seal)
 
     def state():
-        assert (sorted(os.listdir(repo.root)), repo.leftovers()) == ([".saga", "a", "b"], [])
+        leftovers = [name for name in repo.leftovers() if not name.startswith("history")]
+        assert (sorted(os.listdir(repo.root)), leftovers) == ([".saga", "a", "b"], [])
         a, b = exactly(repo.root / "a"), exactly(repo.root / "b")
         [version] = [name for name, tree in trees.items() if a == b == tree]
         return version

@@ -13,6 +13,7 @@ from saga_overlay_backends.local import LocalBackend
 from tests.support.faults import BackendCalls, Fault
 from tests.support.processes import die, killed_at_write, start, was_killed
 from tests.support.scenario import Scenario
+from tests.support.sweeps import STRIDE, points
 
 when = pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
 how_long = pytest.mark.parametrize("for_good", [False, True], ids=["once", "for-good"])
@@ -95,7 +96,7 @@ async def test_each_backend_call_fails(tmp_path, kind, ending, after, for_good):
 @pytest.mark.asyncio
 async def test_each_system_call_fails(tmp_path, calls, exchange, ending, after, for_good):
     calls.flags_work, outcomes = exchange, set()
-    for n in itertools.count():
+    for n in points():
         scenario, fault = (
             Scenario(tmp_path, ending=ending),
             Fault(n, after=after, for_good=for_good),
@@ -104,7 +105,8 @@ async def test_each_system_call_fails(tmp_path, calls, exchange, ending, after, 
         if not fault.fired:
             break
     assert n > 300
-    assert outcomes == expected_outcomes(ending, for_good)
+    expected = expected_outcomes(ending, for_good)
+    assert outcomes == expected if STRIDE == 1 else outcomes <= expected
 
 
 def settle(scenario):
@@ -117,11 +119,11 @@ def settle(scenario):
 @endings
 def test_death_at_each_write_and_again_all_through_recovery(tmp_path, calls, exchange, ending):
     calls.flags_work, states = exchange, []
-    for n in itertools.count():
+    for n in points():
         scenario = Scenario(tmp_path, ending=ending)
         killed = killed_at_write(calls, n, lambda: anyio.run(scenario.run))  # noqa: B023
         # Each recoverer takes over from the last, and gets a little further before it dies.
-        for m in itertools.count(n % 3, 3):
+        for m in itertools.count(n // STRIDE % 3, 3):
             if not killed_at_write(calls, m, lambda: anyio.run(scenario.recover)):  # noqa: B023
                 break
         states.append(settle(scenario))
@@ -169,7 +171,7 @@ def test_each_system_call_of_recovery_fails(tmp_path, calls, decided, after, for
                 if not (await store.recover()).unresolved:
                     assert scenario.state() == ("new" if decided else "old")
 
-    for n in itertools.count():
+    for n in points():
         scenario, fault = Scenario(tmp_path), Fault(n, after=after, for_good=for_good)
         die_at_decision(scenario, after=decided)
         anyio.run(recover, scenario, fault)

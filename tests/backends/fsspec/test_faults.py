@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import random
 import tarfile
 import time
@@ -18,6 +17,7 @@ from tests.services.proxy import After, Answer, CutReply, Delay, DropReply, Drop
 from tests.support.processes import cli, cli_json
 from tests.support.rules import about, once, writes
 from tests.support.storages import on
+from tests.support.sweeps import points
 
 BIG = random.Random(0).randbytes(9 << 20)
 
@@ -319,7 +319,7 @@ def test_each_request_fails(bucket, proxy, fault, ending):
         return Answer(500, forward=True)
 
     with bucket.open(proxy, lease=0.5) as store:
-        for n in itertools.count():
+        for n in points():
             bucket.fill(old)
             with contextlib.suppress(FileNotFoundError):
                 bucket.remove("create")

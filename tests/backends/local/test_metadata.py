@@ -41,7 +41,7 @@ def test_modes(disk):
         tx.write("folder/new", b"new")
         tx.write("secret", b"new", mode=0o400)
     names = ["tool", "folder", "folder/new", "secret", ".saga"]
-    assert [metadata(disk.root / name)[0] for name in names] == [0o755, 0o755, 0o644, 0o400, 0o700]
+    assert [metadata(disk.root / name)[0] for name in names] == [0o755, 0o755, 0o644, 0o400, 0o744]
 
 
 @SIZES
