@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from urllib.request import ProxyHandler, Request, build_opener
 
 HOST = "127.0.0.1"
 BUCKET = "saga"
@@ -101,12 +102,23 @@ def seaweedfs(home, data):
     port, key, secret = free_port(), "seaweedfs-key", "dummy-seaweedfs-secret-7c1e"
     command = [home / "conda/bin/weed", "server", f"-dir={data}", f"-ip={HOST}", f"-ip.bind={HOST}"]
     command += ["-s3", f"-s3.port={port}", "-s3.port.iceberg=0"]
-    command += [f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")]
+    ports = {part: free_port() for part in ("master", "volume", "filer")}
+    command += [f"-{part}.port={number}" for part, number in ports.items()]
     grpc = {part: free_port() for part in ("master", "volume", "filer", "s3")}
     command += [f"-{part}.port.grpc={number}" for part, number in grpc.items()]
     command += [f"-{part}.localSocket={data}/{part}.sock" for part in ("filer", "s3")]
     command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=100"]
     server = s3(command, port, key, secret, AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY=secret)
+    make_bucket = server.prepare
+
+    def prepare(server):
+        """Turns off the cleaner of empty folders, which deletes files too. See docs/backends.md."""
+        make_bucket(server)
+        url = f"http://{HOST}:{ports['filer']}/buckets/{BUCKET}?tagging"
+        request = Request(url, headers={"Seaweed-X-Amz-Allow-Empty-Folders": "true"}, method="PUT")
+        build_opener(ProxyHandler({})).open(request, timeout=5).close()
+
+    server.prepare = prepare
     server.litter = [f"/tmp/seaweedfs-{part}-grpc-{number}.sock" for part, number in grpc.items()]
     return server
 

@@ -66,7 +66,7 @@ class FsspecBackend(Backend):
 
     def diagnose(self) -> list[str]:
         self._learn(fresh=True)
-        return list(self._remote.features.notes)
+        return [*self._remote.features.notes, *filter(None, [self._remote.adapter.swap_hazard])]
 
     def inspect(
         self,

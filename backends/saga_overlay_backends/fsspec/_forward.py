@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import mimetypes
 from collections.abc import Sequence
 
@@ -40,6 +41,7 @@ class Forward:
         self._sends: dict[int, Send] = {}
         self._origins: dict[str, Saved | None] = {}
         self._made: set[str] = set()
+        self._directories: set[str] = set()
         #: The operation that the latest request published, if it was alone.
         self._fresh: Operation | None = None
 
@@ -53,6 +55,8 @@ class Forward:
                 self._made.add(operation.path)
             elif operation.action is not Action.RMDIR:
                 self._origins.setdefault(operation.path, Memo.of(operation).base)
+        if hazard := self._remote.adapter.swap_hazard:
+            self._warn_of_swaps(prepared, hazard)
         return prepared
 
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
@@ -97,6 +101,15 @@ class Forward:
         results = self._remote.each(holds, files)
         if changed := [op.path for op, ours in zip(files, results, strict=True) if not ours]:
             raise ConflictError(ConflictReason.PARITY, changed)
+
+    def _warn_of_swaps(self, batch: Sequence[Operation], hazard: str) -> None:
+        """No probe can wait for the server's cleaner, so this is all that a client can do."""
+        self._directories.update(
+            op.path for op in batch if op.action in (Action.MKDIR, Action.RMDIR)
+        )
+        both = self._directories & self._origins.keys()
+        if swapped := [operation.path for operation in batch if operation.path in both]:
+            logging.getLogger("saga_overlay").warning("%r: %s", swapped[0], hazard)
 
     def _prepare(self, item: Staging, batch: int, tick: Tick) -> Operation:
         operation, path = item.operation, item.operation.path

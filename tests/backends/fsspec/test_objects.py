@@ -182,6 +182,16 @@ def test_listings_of_over_a_thousand_keys_are_whole(bucket):
     assert {bucket.read(name) for name in names[::100]} == {b"!"}
 
 
+@on("seaweedfs", "minio")
+def test_a_file_in_place_of_a_directory_is_warned_of_where_it_can_be_lost(bucket, caplog):
+    bucket.fill({"a/b": b"x"})
+    with bucket.open() as store, store.transaction() as tx:
+        tx.delete("a", recursive=True)
+        tx.write("a", b"file")
+    assert ("Allow-Empty-Folders" in caplog.text) == (bucket.name == "seaweedfs")
+    assert bucket.files() == {"a": b"file"}
+
+
 def test_requests_are_few(bucket, proxy):
     def count(work):
         proxy.log.clear()

@@ -114,6 +114,11 @@ class Adapter(abc.ABC):
     def server(self) -> str:
         """Tells this server and bucket from others, to which a probe's result does not apply."""
 
+    @property
+    def swap_hazard(self) -> str | None:
+        """What can go wrong on this server when a file and a directory trade a name."""
+        return None
+
     @abc.abstractmethod
     def head(self, key: str) -> Stat | None: ...
 

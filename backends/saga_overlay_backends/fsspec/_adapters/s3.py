@@ -71,6 +71,15 @@ class S3(BucketAdapter):
             f"{wire.run(self._fs.loop, self._client, _translate).meta.endpoint_url} {self.bucket}"
         )
 
+    @property
+    def swap_hazard(self) -> str | None:
+        if not self.memory.get("software", "").startswith("SeaweedFS"):
+            return None
+        return (
+            "SeaweedFS can later delete a file that takes the name of an emptied directory. "
+            "Set Seaweed-X-Amz-Allow-Empty-Folders on the bucket, unless that is done."
+        )
+
     def head(self, key: str) -> Stat | None:
         try:
             reply = self.call("head_object", key)
@@ -105,7 +114,8 @@ class S3(BucketAdapter):
         reply = self.call(
             "list_objects_v2", None, Prefix=self.prefix + prefix, MaxKeys=most, **more
         )
-        date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
+        headers = reply["ResponseMetadata"]["HTTPHeaders"]
+        date, self.memory["software"] = headers.get("date"), headers.get("server", "")
         settled = parsedate_to_datetime(date) - _TICK if date else None
         found = []
         for item in reply.get("Contents", ()):
