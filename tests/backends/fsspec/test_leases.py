@@ -145,6 +145,7 @@ def test_an_owner_that_wakes_leaves_a_later_run_of_the_same_job_alone(bucket, pr
         with bucket.open() as store:
             job(store)
     finally:
+        proxy.rule = None
         os.kill(pid, signal.SIGCONT)
     assert not was_killed(pid)
     assert bucket.files() == ({} if change == "delete" else {"x": b"new", "y": b"new"})
