@@ -22,7 +22,6 @@ from saga_overlay.backend import (
     MISSING,
     Action,
     Archive,
-    Attic,
     Backend,
     Capabilities,
     Claimant,
@@ -33,11 +32,12 @@ from saga_overlay.backend import (
     Journal,
     Kept,
     Kind,
+    Leftover,
     NotFoundError,
     Observation,
     OpenOptions,
     Operation,
-    Remnant,
+    Retention,
     Session,
     Staging,
     Tick,
@@ -106,15 +106,15 @@ class MemoryBackend(Backend):
 
     def __init__(self, files: Mapping[str, bytes] | None = None, *, name: str = "") -> None:
         self._name = name
-        self._badge = secrets.token_hex(12)
+        self._store_id = secrets.token_hex(12)
         self._lock = threading.RLock()
         self._files: dict[str, _File] = {}
         self._below: Counter[str] = Counter()
         self._deletions: Counter[str] = Counter()
         self._transactions: dict[str, _State] = {}
-        self._attic = _Attic()
+        self._retention = _Retention()
         #: The versions that lost a conflict, by the location that the report gave.
-        self.kept = self._attic.kept
+        self.kept = self._retention.kept
         for path, data in (files or {}).items():
             self.put(path, data)
 
@@ -133,8 +133,8 @@ class MemoryBackend(Backend):
         return f"saga-memory://{self._name}"
 
     @property
-    def attic(self) -> Attic:
-        return self._attic
+    def retention(self) -> Retention:
+        return self._retention
 
     def inspect(
         self,
@@ -168,7 +168,7 @@ class MemoryBackend(Backend):
     def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
         with self._lock:
             state = self._transactions.get(id)
-            backups = state.displaced if state else self._attic.backups.get(id, {})
+            backups = state.displaced if state else self._retention.backups.get(id, {})
             file = backups.get(operation.slot)
         return None if file is None else io.BytesIO(file.data)
 
@@ -210,13 +210,13 @@ class MemoryBackend(Backend):
         return None if data is None else (self._private(id, "artifact"), data)
 
     def save_ending(self, id: str, record: bytes) -> None:
-        self._attic.endings[id] = record, time.time()
+        self._retention.endings[id] = record, time.time()
 
     def load_ending(self, id: str) -> bytes | None:
-        return self._attic.endings.get(id, (None,))[0]
+        return self._retention.endings.get(id, (None,))[0]
 
-    def badges(self, *, create: bool) -> list[str]:
-        return [self._badge]
+    def store_ids(self, *, create: bool) -> list[str]:
+        return [self._store_id]
 
     def _private(self, id: str, name: str) -> str:
         return f"{self.location}/.saga/{id}/{name}"
@@ -236,7 +236,7 @@ class MemoryBackend(Backend):
             self._files[path] = file
 
 
-class _Attic(Attic):
+class _Retention(Retention):
     def __init__(self) -> None:
         self.entries: dict[str, bytes] = {}
         self.backups: dict[str, dict[int, _File | None]] = {}
@@ -257,18 +257,18 @@ class _Attic(Attic):
         self.entries.pop(name, None)
         self.backups.pop(name.partition(".")[0], None)
 
-    def remnants(self) -> list[Remnant]:
+    def leftovers(self) -> list[Leftover]:
         return [
-            *(Remnant(id=id, kept=True, time=when) for id, when in self._kept_at.copy().items()),
-            *(Remnant(id=id, kept=False, time=end[1]) for id, end in self.endings.copy().items()),
+            *(Leftover(id=id, kept=True, time=when) for id, when in self._kept_at.copy().items()),
+            *(Leftover(id=id, kept=False, time=end[1]) for id, end in self.endings.copy().items()),
         ]
 
-    def remove(self, remnant: Remnant) -> None:
-        if not remnant.kept:
-            self.endings.pop(remnant.id, None)
+    def remove(self, leftover: Leftover) -> None:
+        if not leftover.kept:
+            self.endings.pop(leftover.id, None)
             return
-        self._kept_at.pop(remnant.id, None)
-        for location in [location for location in list(self.kept) if remnant.id in location]:
+        self._kept_at.pop(leftover.id, None)
+        for location in [location for location in list(self.kept) if leftover.id in location]:
             self.kept.pop(location, None)
 
 
@@ -364,7 +364,7 @@ class _Session(Session):
         if loser is None:
             return None
         location = self._backend._private(self._id, f"kept/{operation.slot}")
-        self._backend._attic.keep(self._id, location, loser.data)
+        self._backend._retention.keep(self._id, location, loser.data)
         return Kept(path=operation.path, location=location)
 
     def flush(self) -> None:
@@ -375,17 +375,17 @@ class _Session(Session):
     ) -> list[Kept]:
         with self._backend._lock:
             if archive is not None:
-                attic, displaced = self._backend._attic, self._state.displaced
-                attic.backups[self._id] = {
+                retention, displaced = self._backend._retention, self._state.displaced
+                retention.backups[self._id] = {
                     o.slot: displaced.get(o.slot) for o in archive.operations
                 }
-                attic.entries[archive.name] = archive.entry
+                retention.entries[archive.name] = archive.entry
             self._backend._transactions.pop(self._id, None)
         return []
 
     def set_aside(self) -> Kept:
         location = self._backend._private(self._id, "kept/journal")
-        self._backend._attic.keep(self._id, location, b"\n".join(self._state.records))
+        self._backend._retention.keep(self._id, location, b"\n".join(self._state.records))
         self.finish((), committed=False)
         return Kept(path=".saga", location=location)
 

@@ -23,13 +23,10 @@ from msgspec.structs import replace as with_fields
 
 from saga_overlay._api.gate import Gate
 from saga_overlay._api.streams import Bytes, Reader, Writer, to_bytes
-from saga_overlay._api.view import View
-from saga_overlay._api.working_copy import WorkingCopy
-from saga_overlay._engine.blocks import block
-from saga_overlay._engine.content import chunks, open_local, require_file
-from saga_overlay._engine.interrupts import io, io_regardless
-from saga_overlay._engine.waiter import Branch
-from saga_overlay._engine.workspace import Part, not_a_file
+from saga_overlay._changes.change_set import View
+from saga_overlay._changes.content import chunks, open_local, require_file
+from saga_overlay._changes.staged import Part, not_a_file
+from saga_overlay._commit.lock_manager import Branch
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.errors import (
     ConflictError,
@@ -45,6 +42,9 @@ from saga_overlay._model.paths import (
 )
 from saga_overlay._model.results import ABSENT, Absent, FileInfo
 from saga_overlay._overlay.audience import EVERYONE, Audience, may_read, permissions_of
+from saga_overlay._runtime.blocks import block
+from saga_overlay._runtime.interrupts import io, io_regardless
+from saga_overlay._working_copy.working_copy import WorkingCopy
 from saga_overlay.backend import Entry, Kind
 
 Data: TypeAlias = Bytes | os.PathLike[str] | AsyncIterable[bytes]
@@ -157,7 +157,7 @@ class Files:
             narrows = audience not in (None, EVERYONE) and await self._view.seems_missing(name)
             self._gate.check()
             (staged := self._workspace.staged).append(name, part)
-            if narrows and audience and (draft := staged.drafts[name]):
+            if narrows and audience and (draft := staged.files[name]):
                 staged.put(name, with_fields(draft, readers=audience.bits, group=audience.group))
 
     @must_be_awaited
@@ -258,7 +258,7 @@ class Files:
     def _refuse_respelling(self, source: str, target: str, wanted: str) -> None:
         """A stored name keeps its spelling, also if it is moved away and back."""
         staged = self._workspace.staged
-        draft = staged.drafts.get(source)
+        draft = staged.files.get(source)
         origin = draft.like if draft else staged.made.get(source)
         if target in (source, origin) and target.rpartition("/")[2] != wanted.rpartition("/")[2]:
             raise InvalidInputError(

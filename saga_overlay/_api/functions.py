@@ -11,16 +11,16 @@ from saga_overlay._api.checks import check_transaction_options
 from saga_overlay._api.store import Store, Target
 from saga_overlay._api.targets import StoreOptions, open_backend, where
 from saga_overlay._api.transaction import Transaction
-from saga_overlay._engine.blocks import block
-from saga_overlay._engine.callbacks import Registry
-from saga_overlay._engine.interrupts import io_regardless, is_dropped, look
-from saga_overlay._engine.lifeline import Lifeline
-from saga_overlay._engine.recovery import Recoverer
-from saga_overlay._engine.waiter import Site
+from saga_overlay._commit.lock_manager import StoreContext
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError, UnsupportedError
 from saga_overlay._model.results import Capabilities, OnEvent
 from saga_overlay._model.steps import Step
+from saga_overlay._recovery.callbacks import Registry
+from saga_overlay._recovery.recoverer import Recoverer
+from saga_overlay._runtime.blocks import block
+from saga_overlay._runtime.finalizer import Finalizer
+from saga_overlay._runtime.interrupts import io_regardless, is_dropped, look
 from saga_overlay.backend import Backend, OpenOptions, cancellation
 
 
@@ -46,13 +46,13 @@ async def open_store(
         raise InvalidInputError(f"lease must be positive seconds, at most a day, not {lease!r}")
     if not isinstance(storage_options, Mapping | None):
         raise InvalidInputError("storage_options must be a mapping")
-    registry = target._site.recoverer.registry if isinstance(target, Store) else Registry()
+    registry = target._context.recoverer.registry if isinstance(target, Store) else Registry()
     for step in steps if isinstance(steps, Iterable) else [steps]:
         registry.register(step)
     if isinstance(target, Store):
         target._check()
         store = Store(
-            target._site,
+            target._context,
             read_only=read_only or target._read_only,
             owns_backend=False,
             opener=open_store,
@@ -67,11 +67,11 @@ async def open_store(
             storage_options=storage_options or {},
         )
         backend = target if isinstance(target, Backend) else await _open(target, options)
-        site = Site(Recoverer(backend, registry))
+        context = StoreContext(Recoverer(backend, registry))
         store = Store(
-            site, read_only=read_only, owns_backend=backend is not target, opener=open_store
+            context, read_only=read_only, owns_backend=backend is not target, opener=open_store
         )
-    lifeline = Lifeline(store.aclose, store._forsake)
+    finalizer = Finalizer(store.aclose, store._forsake)
     try:
         if lacking := [name for name in required if not getattr(store.capabilities, name)]:
             raise UnsupportedError(
@@ -81,7 +81,7 @@ async def open_store(
         yield store
     except BaseException as error:
         if is_dropped():
-            lifeline.rescue()
+            finalizer.rescue()
             raise
         try:
             await store.aclose()

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from saga_overlay._engine.blocks import block, forked
-from saga_overlay._engine.workspace import Workspace
+from saga_overlay._changes.staged import Workspace
 from saga_overlay._model.errors import InvalidInputError, TransactionClosedError
+from saga_overlay._runtime.blocks import block, forked
 
 _T = TypeVar("_T")
 

@@ -11,8 +11,6 @@ from pathlib import Path
 from saga_overlay._api.files import Files, must_be_awaited
 from saga_overlay._api.sources import Opener, Source, SourceOptions
 from saga_overlay._api.targets import directory_of
-from saga_overlay._engine.interrupts import io, io_regardless
-from saga_overlay._engine.monitor import Monitor
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.paths import PathArg, check_prefix
 from saga_overlay._model.plans import Plan, check_plan
@@ -20,6 +18,8 @@ from saga_overlay._overlay import approval, staging
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.layout import Into, Layout, several
 from saga_overlay._overlay.source import vet
+from saga_overlay._runtime.interrupts import io, io_regardless
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
 
 

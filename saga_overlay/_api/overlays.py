@@ -16,10 +16,8 @@ from saga_overlay._api.overlay_files import Request, lay_out
 from saga_overlay._api.sources import Source, SourceOptions
 from saga_overlay._api.store import Store, Target
 from saga_overlay._api.targets import StoreOptions, directory_of, local_path, share_options, shown
-from saga_overlay._engine.interrupts import io, io_regardless, look
-from saga_overlay._engine.monitor import Monitor
-from saga_overlay._engine.waiter import remote_of
-from saga_overlay._engine.workspace import Reads
+from saga_overlay._changes.staged import Reads
+from saga_overlay._commit.lock_manager import remote_of
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
 from saga_overlay._model.paths import PathArg, expand_home
 from saga_overlay._model.plans import Plan
@@ -32,6 +30,8 @@ from saga_overlay._overlay.layout import Into, Layout
 from saga_overlay._overlay.places import place_of
 from saga_overlay._overlay.planning import Baseline, Nothing, make_plan
 from saga_overlay._protocol.claims import Footprint
+from saga_overlay._runtime.interrupts import io, io_regardless, look
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
 
 Targets: TypeAlias = "Target | list[Target] | tuple[Target, ...]"
@@ -189,12 +189,12 @@ async def commit_layouts(
     parts: Sequence[tuple[Layout, Store]], *, transient: bool = False, **options: Any
 ) -> Commit:
     async with parts[0][1].transaction(**options) as tx:
-        tx._driver.transient = transient
+        tx._coordinator.transient = transient
         views = [tx, *[await tx.join(store) for _, store in parts[1:]]]
         layouts = {view: layout for view, (layout, _) in zip(views, parts, strict=True)}
         # Claimed before it is compared, so that rival applies queue and do not conflict.
         wanted = {view._branch: layout.footprint() for view, layout in layouts.items()}
-        await tx._driver.waiter.reserve(wanted, briefly=False)
+        await tx._coordinator.waiter.reserve(wanted, briefly=False)
         for view, layout in layouts.items():
             await view._stage_overlay(layout)
         if not any(branch.workspace.staged for branch in wanted):
@@ -268,7 +268,7 @@ async def review(
                 opening = open_store(one, storage_options=options, read_only=True)
                 backends[-1] = (store := await stack.enter_async_context(opening))._backend
                 if git_ref is None or store._backend.local_root is None:
-                    await store._site.recoverer.refuse_if_crashed(
+                    await store._context.recoverer.refuse_if_crashed(
                         Footprint(reads=layout.footprint().paths)
                     )
         return await look(

@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeAlias
 from saga_overlay._api.targets import directory_of as directory_of
 from saga_overlay._api.targets import open_backend, where
 from saga_overlay._api.targets import shown as shown
-from saga_overlay._engine.content import open_local
-from saga_overlay._engine.interrupts import io, look
-from saga_overlay._engine.monitor import Monitor
-from saga_overlay._engine.workspace import not_a_file
+from saga_overlay._changes.content import open_local
+from saga_overlay._changes.staged import not_a_file
 from saga_overlay._model.errors import InvalidInputError, NotFoundError
 from saga_overlay._model.paths import PathArg
 from saga_overlay._overlay.directory import committed_copy, read_directory
@@ -27,6 +25,8 @@ from saga_overlay._overlay.places import place_of
 from saga_overlay._overlay.source import Overlay, read_overlay
 from saga_overlay._overlay.spool import Spool
 from saga_overlay._overlay.tree import Origin, Reader
+from saga_overlay._runtime.interrupts import io, look
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend, Kind, OpenOptions, temporary_file
 
 if TYPE_CHECKING:

@@ -30,16 +30,13 @@ from saga_overlay._api.files import file_info, file_names
 from saga_overlay._api.retries import Retries
 from saga_overlay._api.targets import StoreOptions
 from saga_overlay._api.transaction import Transaction, is_same
-from saga_overlay._engine import detaching, scratch
-from saga_overlay._engine.blocks import block
-from saga_overlay._engine.chronicle import Chronicle
-from saga_overlay._engine.content import require_file
-from saga_overlay._engine.driver import Driver
-from saga_overlay._engine.interrupts import io, io_regardless, is_dropped, look
-from saga_overlay._engine.lifeline import Lifeline
-from saga_overlay._engine.snapshot import snapshot
-from saga_overlay._engine.undo import check_undoable, find_entry, stage_undo
-from saga_overlay._engine.waiter import Site
+from saga_overlay._changes.content import require_file
+from saga_overlay._commit import resuming
+from saga_overlay._commit.coordinator import Coordinator
+from saga_overlay._commit.lock_manager import StoreContext
+from saga_overlay._history.history import History
+from saga_overlay._history.snapshot import snapshot
+from saga_overlay._history.undo import check_undoable, find_entry, stage_undo
 from saga_overlay._model.errors import (
     InvalidInputError,
     NotFoundError,
@@ -59,6 +56,10 @@ from saga_overlay._model.results import (
 )
 from saga_overlay._model.steps import Step
 from saga_overlay._protocol.claims import Footprint
+from saga_overlay._runtime.blocks import block
+from saga_overlay._runtime.finalizer import Finalizer
+from saga_overlay._runtime.interrupts import io, io_regardless, is_dropped, look
+from saga_overlay._working_copy import scratch
 from saga_overlay.backend import Backend, Kind
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Store:
 
     def __init__(
         self,
-        site: Site,
+        context: StoreContext,
         *,
         read_only: bool,
         owns_backend: bool,
@@ -86,8 +87,8 @@ class Store:
         parent: Store | None = None,
     ) -> None:
         self._opener = opener
-        self._site = site
-        self._backend = site.recoverer.backend
+        self._context = context
+        self._backend = context.recoverer.backend
         self._read_only = read_only
         self._owns_backend = owns_backend
         self._open: set[Transaction] = set()
@@ -111,7 +112,7 @@ class Store:
 
     def register(self, step: Step, *, deps: Any = None) -> None:
         """Make a step known. Its callbacks get ``deps``, which is never journaled."""
-        self._site.recoverer.registry.register(step, deps)
+        self._context.recoverer.registry.register(step, deps)
 
     def transaction(
         self,
@@ -207,7 +208,7 @@ class Store:
         name = check_prefix(prefix)
         self._check()
         check_transaction_options(None, wait_timeout, None)
-        return await snapshot(self._backend, name, wait_timeout, self._site.snapshots)
+        return await snapshot(self._backend, name, wait_timeout, self._context.snapshots)
 
     async def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
         """The undoable transactions that changed something below a directory, newest first."""
@@ -215,7 +216,7 @@ class Store:
         self._check()
         check_count(limit, "limit")
         return await look(
-            lambda: Chronicle(self._backend).commits(name, limit), at=self._backend.location
+            lambda: History(self._backend).commits(name, limit), at=self._backend.location
         )
 
     async def undo(
@@ -233,7 +234,7 @@ class Store:
         self._check("undo")
         id = check_id(id)
         async with self._others(stores, "undo") as others:
-            everywhere = [store._site.recoverer for store in (self, *others)]
+            everywhere = [store._context.recoverer for store in (self, *others)]
             found = [await find_entry(id, store, everywhere, on_event) for store in everywhere]
             if not (entries := [entry for entry in found if entry is not None]):
                 raise NotFoundError(
@@ -244,10 +245,10 @@ class Store:
             async with self.transaction(
                 label=f"undo {id}", undoable=True, wait_timeout=wait_timeout, on_event=on_event
             ) as tx:
-                tx._driver.transient = entries[0].note.transient
+                tx._coordinator.transient = entries[0].note.transient
                 branches = [tx._branch, *[(await tx.join(other))._branch for other in others]]
                 parts = {b: entry for b, entry in zip(branches, found, strict=True) if entry}
-                await stage_undo(tx._driver.waiter, parts)
+                await stage_undo(tx._coordinator.waiter, parts)
         assert tx.result is not None
         return tx.result
 
@@ -268,7 +269,7 @@ class Store:
             )
         await io(scratch.sweep)
         return await io(
-            lambda: Chronicle(self._backend).collect(age, keep_last), at=self._backend.location
+            lambda: History(self._backend).collect(age, keep_last), at=self._backend.location
         )
 
     async def pending(self) -> _Pendings:
@@ -277,7 +278,7 @@ class Store:
         On an object store it can take a lease to learn that an owner is dead.
         """
         self._check()
-        return await self._site.recoverer.pending()
+        return await self._context.recoverer.pending()
 
     async def recover(
         self,
@@ -298,8 +299,8 @@ class Store:
             raise InvalidInputError(f"resolve must be 'keep-current' or 'restore', not {resolve!r}")
         await io(scratch.sweep)
         async with self._others(stores, "recover") as others:
-            recoverers = [other._site.recoverer for other in others]
-            return await self._site.recoverer.recover(id, resolve, on_event, recoverers)
+            recoverers = [other._context.recoverer for other in others]
+            return await self._context.recoverer.recover(id, resolve, on_event, recoverers)
 
     async def aclose(self) -> None:
         """Roll back the transactions that are still open, and let go of the storage."""
@@ -308,7 +309,7 @@ class Store:
             tx._refuse_in_step("close the store")
         self._closed = True
         if len(self._lineage) == 1:
-            self._site.snapshots.clear()
+            self._context.snapshots.clear()
         async with contextlib.AsyncExitStack() as stack:
             if self._owns_backend:
                 stack.push_async_callback(io_regardless, self._backend.close)
@@ -330,7 +331,11 @@ class Store:
     def _leave_the_parents_work(self) -> None:
         """In a forked child the parent's transactions are like those of any other process."""
         if self._pid != os.getpid():
-            self._pid, self._open, self._site = os.getpid(), set(), Site(self._site.recoverer)
+            self._pid, self._open, self._context = (
+                os.getpid(),
+                set(),
+                StoreContext(self._context.recoverer),
+            )
 
     @block
     async def _transaction(
@@ -344,18 +349,20 @@ class Store:
     ) -> AsyncIterator[Transaction]:
         self._check("start a transaction")
         check_transaction_options(label, wait_timeout, on_event)
-        driver = Driver(self._site, wait_timeout, on_event)
-        driver.label, driver.undoable = label, undoable
+        coordinator = Coordinator(self._context, wait_timeout, on_event)
+        coordinator.label, coordinator.undoable = label, undoable
         tx = None
         try:
-            async with self._block(driver) as tx:
+            async with self._block(coordinator) as tx:
                 if attempts is not None and attempts.reservation:
-                    await driver.waiter.reserve({driver.lead: attempts.reservation}, briefly=True)
+                    await coordinator.waiter.reserve(
+                        {coordinator.lead: attempts.reservation}, briefly=True
+                    )
                 yield tx
         except BaseException:
             if attempts is not None and tx is not None:
-                published = Footprint(writes=driver.lead.saga.history.by_path)
-                attempts.footprint = driver.lead.workspace.footprint() | published
+                published = Footprint(writes=coordinator.lead.saga.history.by_path)
+                attempts.footprint = coordinator.lead.workspace.footprint() | published
                 attempts.committed = tx.result is not None or tx._detached
             raise
 
@@ -372,45 +379,45 @@ class Store:
     ) -> AsyncIterator[Transaction]:
         self._check("resume a transaction")
         check_transaction_options(None, wait_timeout, on_event)
-        driver = Driver(self._site, wait_timeout, on_event, check_id(id))
-        driver.revocable = revocable
+        coordinator = Coordinator(self._context, wait_timeout, on_event, check_id(id))
+        coordinator.revocable = revocable
         async with self._block(
-            driver, lambda: detaching.resume(driver, patient=patient, abort=abort)
+            coordinator, lambda: resuming.resume(coordinator, patient=patient, abort=abort)
         ) as tx:
             yield tx
 
     @block
     async def _block(
-        self, driver: Driver, start: Callable[[], Awaitable[None]] | None = None
+        self, coordinator: Coordinator, start: Callable[[], Awaitable[None]] | None = None
     ) -> AsyncIterator[Transaction]:
         """Commits if it ends normally. Closing any store of the transaction rolls it back."""
-        watchers, reached = list(self._lineage), list[tuple[object, Site]]()
+        watchers, reached = list(self._lineage), list[tuple[object, StoreContext]]()
 
-        def known(target: Target, options: StoreOptions) -> Site | None:
-            sites = (site for given, site in reached if given == (target, options))
-            return next(sites, None) if isinstance(target, str) else None
+        def known(target: Target, options: StoreOptions) -> StoreContext | None:
+            contexts = (context for given, context in reached if given == (target, options))
+            return next(contexts, None) if isinstance(target, str) else None
 
         # Not a closure over tx: in that cycle a large result would wait for the collector.
-        async def reach(tx: Transaction, target: Target, options: StoreOptions) -> Site:
-            if site := known(target, options):
-                return site
+        async def reach(tx: Transaction, target: Target, options: StoreOptions) -> StoreContext:
+            if context := known(target, options):
+                return context
             store = await joined.enter_async_context(self._opener(target, **options))
             store._check("join it")
             for watcher in store._lineage:
                 watcher._open.add(tx)
                 watchers.append(watcher)
-            reached.append(((target, options), store._site))
+            reached.append(((target, options), store._context))
             # Another task may have opened the same URL meanwhile, and the first one counts.
-            return known(target, options) or store._site
+            return known(target, options) or store._context
 
-        tx = Transaction(driver, reach)
+        tx = Transaction(coordinator, reach)
         async with contextlib.AsyncExitStack() as joined:
             joined.enter_context(_guarding(tx, watchers))
             if start is not None:
                 try:
                     await start()
                 except BaseException as error:
-                    if driver.lead.saga.session is not None and not is_dropped():
+                    if coordinator.lead.saga.session is not None and not is_dropped():
                         await tx._abandon(error)
                     raise
             for store in watchers:
@@ -442,8 +449,8 @@ class Store:
     def _twin(self) -> Store:
         """The same storage and steps, for another event loop."""
         self._check()
-        site = Site(self._site.recoverer)
-        return Store(site, read_only=self._read_only, owns_backend=False, opener=self._opener)
+        context = StoreContext(self._context.recoverer)
+        return Store(context, read_only=self._read_only, owns_backend=False, opener=self._opener)
 
     def _check(self, writing: str | None = None) -> None:
         self._leave_the_parents_work()
@@ -468,15 +475,15 @@ def _guarding(tx: Transaction, watchers: Sequence[Store]) -> Iterator[None]:
         finally:
             _forget(tx, watchers)
 
-    lifeline = Lifeline(end, lambda: tx._forsake(lost()))
-    lifeline.watch(is_busy=lambda: tx._turn is not None)
+    finalizer = Finalizer(end, lambda: tx._forsake(lost()))
+    finalizer.watch(is_busy=lambda: tx._turn is not None)
     try:
         yield
     finally:
         if is_dropped():
-            lifeline.rescue()
+            finalizer.rescue()
         else:
-            lifeline.release()
+            finalizer.release()
 
 
 def _forget(tx: Transaction, watchers: Sequence[Store]) -> None:

@@ -10,11 +10,11 @@ import anyio
 from aiofiles.threadpool.binary import AsyncBufferedReader
 
 from saga_overlay._api.gate import Calls
-from saga_overlay._engine import interrupts
-from saga_overlay._engine.content import Sink, chunks
-from saga_overlay._engine.saga import Saga
-from saga_overlay._engine.workspace import Part
+from saga_overlay._changes.content import Sink, chunks
+from saga_overlay._changes.staged import Part
+from saga_overlay._commit.branch import Saga
 from saga_overlay._model.errors import InvalidInputError, StorageError, TransactionClosedError
+from saga_overlay._runtime import interrupts
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | str
 

@@ -17,11 +17,9 @@ from saga_overlay._api.files import must_be_awaited
 from saga_overlay._api.gate import Gate, leave
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.targets import StoreOptions
-from saga_overlay._engine import detaching
-from saga_overlay._engine.callbacks import to_json
-from saga_overlay._engine.driver import Driver
-from saga_overlay._engine.interrupts import Shield, io_regardless, is_dropped
-from saga_overlay._engine.waiter import Branch, Site
+from saga_overlay._commit import resuming
+from saga_overlay._commit.coordinator import Coordinator
+from saga_overlay._commit.lock_manager import Branch, StoreContext
 from saga_overlay._model.errors import (
     InvalidInputError,
     RecoveryRequiredError,
@@ -31,13 +29,15 @@ from saga_overlay._model.errors import (
 from saga_overlay._model.results import Commit, Phase
 from saga_overlay._model.steps import Step
 from saga_overlay._protocol.history import time_of
+from saga_overlay._recovery.callbacks import to_json
+from saga_overlay._runtime.interrupts import Shield, io_regardless, is_dropped
 from saga_overlay.backend import Backend
 
 if TYPE_CHECKING:
     from saga_overlay._api.store import Target
 
 #: Opens a target for as long as the transaction's block lasts.
-Reach: TypeAlias = Callable[["Transaction", "Target", StoreOptions], Awaitable[Site]]
+Reach: TypeAlias = Callable[["Transaction", "Target", StoreOptions], Awaitable[StoreContext]]
 
 #: The turns that the running task is inside, as it is in a step's callback.
 _turns: ContextVar[tuple[_Turn, ...]] = ContextVar("turns", default=())
@@ -67,10 +67,12 @@ class Participant(OverlayFiles):
 class Transaction(OverlayFiles):
     """All-or-nothing changes to a store. Get one from ``transaction()``."""
 
-    def __init__(self, driver: Driver, reach: Reach) -> None:
-        patience = driver.waiter.timeout or _SAVEPOINT_WAIT
-        super().__init__(driver.lead, Gate(driver.id, driver.lead.workspace, patience))
-        self._driver = driver
+    def __init__(self, coordinator: Coordinator, reach: Reach) -> None:
+        patience = coordinator.waiter.timeout or _SAVEPOINT_WAIT
+        super().__init__(
+            coordinator.lead, Gate(coordinator.id, coordinator.lead.workspace, patience)
+        )
+        self._coordinator = coordinator
         self._reach = reach
         self._participants: list[Participant] = []
         self._turn: _Turn | None = None
@@ -86,7 +88,7 @@ class Transaction(OverlayFiles):
     @property
     def id(self) -> str:
         """Names the transaction in logs, errors and ``pending()``."""
-        return self._driver.id
+        return self._coordinator.id
 
     @property
     def result(self) -> Commit | None:
@@ -100,7 +102,7 @@ class Transaction(OverlayFiles):
     @must_be_awaited
     async def publish(self) -> None:
         """Make the staged changes visible. They are still undone if anything later fails."""
-        await self._take_turn("publish", self._driver.publish)
+        await self._take_turn("publish", self._coordinator.publish)
 
     @must_be_awaited
     async def rollback(self) -> None:
@@ -125,17 +127,17 @@ class Transaction(OverlayFiles):
         """
         self._refuse_if_lent("join a store")
         async with self._gate:
-            site = await self._reach(self, store, options)
+            context = await self._reach(self, store, options)
             self._gate.check()
-            if is_same(site.recoverer.backend, self._branch.backend):
+            if is_same(context.recoverer.backend, self._branch.backend):
                 raise InvalidInputError(
                     f"this transaction began in {self._branch.backend.location!r}; "
                     "use its own calls there"
                 )
             for participant in self._participants:
-                if is_same(site.recoverer.backend, participant._branch.backend):
+                if is_same(context.recoverer.backend, participant._branch.backend):
                     return participant
-            self._participants.append(Participant(self._driver.join(site), self._gate))
+            self._participants.append(Participant(self._coordinator.join(context), self._gate))
             return self._participants[-1]
 
     @must_be_awaited
@@ -152,13 +154,13 @@ class Transaction(OverlayFiles):
             if self._participants:
                 raise _not_both()
             self._seal()
-            await detaching.detach(self._driver, ttl, work)
+            await resuming.detach(self._coordinator, ttl, work)
             self._ended = self._detached = True
             try:
                 await io_regardless(self._branch.saga.rest, at=self._branch.backend.location)
             finally:
-                self._driver.waiter.release()
-                self._driver.monitor.emit(Phase.DETACHED)
+                self._coordinator.waiter.release()
+                self._coordinator.monitor.emit(Phase.DETACHED)
 
         if self._participants:
             raise _not_both()
@@ -174,9 +176,9 @@ class Transaction(OverlayFiles):
             self._refuse_if_lent(f"run step {step.name!r}, which has no compensation,")
 
         async def work() -> Any:
-            await self._driver.start(step, text, final=False)
+            await self._coordinator.start(step, text, final=False)
             self._gate.thaw()
-            return await self._driver.act(step, final=False)
+            return await self._coordinator.act(step, final=False)
 
         return await self._take_turn("run a step", work)
 
@@ -193,8 +195,8 @@ class Transaction(OverlayFiles):
 
         async def work() -> Any:
             self._seal()
-            await self._driver.start(step, text, final=True)
-            result = await self._driver.act(step, final=True)
+            await self._coordinator.start(step, text, final=True)
+            result = await self._coordinator.act(step, final=True)
             await self._end(None, Shield())
             return result
 
@@ -205,8 +207,8 @@ class Transaction(OverlayFiles):
 
         async def commit() -> None:
             self._seal()
-            if await self._driver.commit():
-                self._driver.waiter.release()
+            if await self._coordinator.commit():
+                self._coordinator.waiter.release()
                 self._report(committed=True)
             else:
                 await self._end(None, Shield())
@@ -241,7 +243,7 @@ class Transaction(OverlayFiles):
                 with contextlib.suppress(RuntimeError):  # It cannot wake tasks of that loop.
                     self._gate.close(cause)
                 self._turn, self._ended, self._doomed = None, True, True
-                self._driver.forsake()
+                self._coordinator.forsake()
 
     async def _take_turn(self, what: str, work: Callable[[], Awaitable[Any]]) -> Any:
         self._gate.check()
@@ -279,7 +281,7 @@ class Transaction(OverlayFiles):
     async def _end(self, cause: BaseException | None, shield: Shield) -> None:
         self._gate.close(cause)
         try:
-            committed = await self._driver.settle(cause, shield)
+            committed = await self._coordinator.settle(cause, shield)
         except RecoveryRequiredError as error:
             self._ended, self._stuck = True, error
             raise
@@ -294,18 +296,18 @@ class Transaction(OverlayFiles):
     def _report(self, *, committed: bool) -> None:
         self._ended = True
         if committed:
-            branches = self._driver.branches
+            branches = self._coordinator.branches
             notes = [note for branch in branches if (note := branch.saga.history.note)]
             time = time_of(notes[0].time) if notes else datetime.now(UTC)
-            joined = tuple(_commit_of(self._driver, branch, time) for branch in branches[1:])
-            self._result = _commit_of(self._driver, self._branch, time, joined)
-        self._driver.monitor.emit(
+            joined = tuple(_commit_of(self._coordinator, branch, time) for branch in branches[1:])
+            self._result = _commit_of(self._coordinator, self._branch, time, joined)
+        self._coordinator.monitor.emit(
             Phase.COMMITTED if committed else Phase.ROLLED_BACK, commit=self._result
         )
 
     def _check_step(self, step: Step, args: Any) -> str:
         self._gate.check()
-        self._driver.registry.require(step)
+        self._coordinator.registry.require(step)
         return to_json(args, f"the arguments of step {step.name!r}")
 
     def _refuse_if_lent(self, what: str) -> None:
@@ -329,12 +331,12 @@ def is_same(one: Backend, other: Backend) -> bool:
 
 
 def _commit_of(
-    driver: Driver, branch: Branch, time: datetime, joined: tuple[Commit, ...] = ()
+    coordinator: Coordinator, branch: Branch, time: datetime, joined: tuple[Commit, ...] = ()
 ) -> Commit:
     digest, skipped, unchanged = branch.workspace.overlay
     return Commit(
-        id=driver.id,
-        label=driver.label,
+        id=coordinator.id,
+        label=coordinator.label,
         time=time,
         changes=branch.saga.take_changes(),
         digest=digest,

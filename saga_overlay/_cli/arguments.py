@@ -11,9 +11,9 @@ from typing import Any
 
 import saga_overlay as so
 from saga_overlay._api.targets import directory_of
-from saga_overlay._engine import artifacts
 from saga_overlay._model import limits
 from saga_overlay._model.paths import STATE_DIRECTORY
+from saga_overlay._recovery import artifacts
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _REMOTE_ARTIFACT = re.compile(r"(.+://.*)/\.saga/recovery/([0-9a-f]+)(?:\.\w+)?\.json", re.DOTALL)

@@ -13,9 +13,9 @@ from saga_overlay._cli import arguments, overlays, reports
 from saga_overlay._cli.options import Json, Lease, StorageOption, Target, Targets
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
-from saga_overlay._engine.interrupts import io
 from saga_overlay._model.errors import redact
 from saga_overlay._model.results import Resolve
+from saga_overlay._runtime.interrupts import io
 
 app = typer.Typer(
     name="saga-overlay",
@@ -55,7 +55,9 @@ def status(target: Target, storage_option: StorageOption = None, as_json: Json =
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
         async with so.open_store(target, storage_options=options, read_only=True) as store:
-            return reports.status(await store._site.recoverer.pending(run.on_event), store.location)
+            return reports.status(
+                await store._context.recoverer.pending(run.on_event), store.location
+            )
 
     return execute(command, as_json, storage_option)
 
@@ -190,7 +192,7 @@ def doctor(target: Target, storage_option: StorageOption = None, as_json: Json =
         create = "://" in target and not target.lower().startswith("file:")
         async with so.open_store(target, storage_options=options, create=create) as store:
             notes = await io(store._backend.diagnose)
-            pending = await store._site.recoverer.pending(run.on_event)
+            pending = await store._context.recoverer.pending(run.on_event)
             return reports.diagnosis(store.capabilities, notes, pending, store.location)
 
     return execute(command, as_json, storage_option)

@@ -14,8 +14,8 @@ from saga_overlay._cli import arguments, overlay_reports
 from saga_overlay._cli.options import Json, Lease, StorageOption, Targets
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
-from saga_overlay._engine.chronicle import Chronicle
-from saga_overlay._engine.interrupts import io
+from saga_overlay._history.history import History
+from saga_overlay._runtime.interrupts import io
 
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A folder, or a zip or tar file: a path or a URL.")
@@ -106,7 +106,7 @@ def apply(
             done = report(commit)
             for store in () if no_history else run.stores:
                 await io(
-                    functools.partial(Chronicle(store._backend).trim, commit.id), at=store.location
+                    functools.partial(History(store._backend).trim, commit.id), at=store.location
                 )
             return done
 

@@ -11,8 +11,8 @@ import saga_overlay as so
 from saga_overlay._cli.credentials import split_options
 from saga_overlay._cli.output import ProgressBar, Report, warn
 from saga_overlay._cli.signals import Watchdog, finishes_within
-from saga_overlay._engine.interrupts import loop_caller
 from saga_overlay._model.shell import command_line
+from saga_overlay._runtime.interrupts import loop_caller
 
 #: Seconds in which remote storage must answer, or a stopped command no longer waits for it.
 _SILENCE, _SILENCE_ONCE_PUBLISHED = 2.0, 5.0

@@ -262,10 +262,10 @@ def _file_name(path: object) -> str:
 def _replace(path: Path, data: bytes) -> None:
     # In a directory, since a temporary file itself would not get the mode of a new file.
     with tempfile.TemporaryDirectory(".partial", ".plan-", path.parent) as folder:
-        with open(draft := Path(folder, "plan"), "xb") as file:
+        with open(temporary := Path(folder, "plan"), "xb") as file:
             with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(temporary, path)

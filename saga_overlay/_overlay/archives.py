@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, BinaryIO, Final, cast
 
-from saga_overlay._engine.content import CHUNK
-from saga_overlay._engine.monitor import Monitor
+from saga_overlay._changes.content import CHUNK
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, SagaError, UnsupportedError
 from saga_overlay._overlay.audience import Permissions
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.spool import Spool
 from saga_overlay._overlay.tree import Names
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Kind
 
 _COMPRESSORS: Final = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}

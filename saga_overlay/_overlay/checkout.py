@@ -10,7 +10,7 @@ from typing import BinaryIO, Final, final
 
 from msgspec.structs import replace
 
-from saga_overlay._engine.content import measure
+from saga_overlay._changes.content import measure
 from saga_overlay._overlay.git import GitTree, run_git
 from saga_overlay._overlay.planning import Baseline
 from saga_overlay.backend import Entry, Kind, Tick

@@ -2,7 +2,6 @@
 
 import hashlib
 
-from saga_overlay._engine.monitor import Monitor
 from saga_overlay._model import limits
 from saga_overlay._model.errors import ConflictError, ConflictReason
 from saga_overlay._model.plans import Plan
@@ -11,6 +10,7 @@ from saga_overlay._overlay.hunks import hunks
 from saga_overlay._overlay.layout import Layout
 from saga_overlay._overlay.planning import Baseline
 from saga_overlay._overlay.source import is_executable
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Entry, Kind
 
 

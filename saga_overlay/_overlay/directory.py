@@ -7,10 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Final, NoReturn, final
 
-from saga_overlay._engine.content import CHUNK, chunks
-from saga_overlay._engine.interrupts import io, look
-from saga_overlay._engine.monitor import Monitor
-from saga_overlay._engine.snapshot import Copies, committed
+from saga_overlay._changes.content import CHUNK, chunks
+from saga_overlay._history.snapshot import Copies, committed
 from saga_overlay._model.errors import ConflictError, IntegrityError, NotFoundError
 from saga_overlay._model.paths import STATE_DIRECTORY
 from saga_overlay._overlay.download import Download, Mirrors
@@ -19,6 +17,8 @@ from saga_overlay._overlay.folder import Folder
 from saga_overlay._overlay.source import Overlay, read_overlay
 from saga_overlay._overlay.spool import Spool
 from saga_overlay._overlay.tree import changed
+from saga_overlay._runtime.interrupts import io, look
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend, Entry, Kind
 
 #: Seconds for which it waits for a still moment in a store.

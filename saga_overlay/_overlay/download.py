@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, final
 
-from saga_overlay._engine.content import CHUNK, chunks, measure, open_local
-from saga_overlay._engine.monitor import Monitor
+from saga_overlay._changes.content import CHUNK, chunks, measure, open_local
 from saga_overlay._model.errors import ConflictError, InvalidInputError, NotFoundError, StorageError
 from saga_overlay._model.paths import STATE_DIRECTORY, escaped
 from saga_overlay._model.results import Phase
@@ -15,6 +14,7 @@ from saga_overlay._overlay.audience import Permissions, permissions_of
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.spool import Spool
 from saga_overlay._overlay.tree import Names, Tree, changed
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend, Entry, Kind
 
 #: Gives the local directories in which copies of the files may be found.

@@ -10,15 +10,15 @@ import time
 from pathlib import Path
 from typing import Final, final
 
-from saga_overlay._engine.content import CHUNK, chunks, open_local
-from saga_overlay._engine.monitor import Monitor
-from saga_overlay._engine.workspace import not_a_file, too_many_files
+from saga_overlay._changes.content import CHUNK, chunks, open_local
+from saga_overlay._changes.staged import not_a_file, too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, StorageError
 from saga_overlay._model.paths import check_path, escaped
 from saga_overlay._overlay.audience import Permissions, permissions_of
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.tree import Origin, Pieces, Reader, Tree, changed
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Kind
 
 #: A path of at most this many characters is neither too long nor too deep.

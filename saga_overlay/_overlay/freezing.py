@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import final
 
-from saga_overlay._engine.monitor import Monitor
 from saga_overlay._model.errors import IntegrityError, InvalidInputError, StorageError
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.audience import EVERYONE, Audience
 from saga_overlay._overlay.folder import Folder
 from saga_overlay._overlay.source import Overlay, hash_files
+from saga_overlay._runtime.monitor import Monitor
 
 
 @final
@@ -32,7 +32,7 @@ class Freezer:
         self._audience = EVERYONE
 
     @property
-    def _draft(self) -> Path:
+    def _temporary(self) -> Path:
         """In a private directory, so that nobody opens a file before it has its mode."""
         assert self._scratch is not None
         return Path(self._scratch.name, "copy")
@@ -54,27 +54,27 @@ class Freezer:
             self._scratch = tempfile.TemporaryDirectory(
                 ".partial", ".freeze-", self._destination.parent, ignore_cleanup_errors=True
             )
-            draft = self._draft
+            temporary = self._temporary
             for directory in monitor.watch(directories or [""]):
-                (draft / directory).mkdir()
+                (temporary / directory).mkdir()
             for file in monitor.each(Phase.STAGING, files, len(files)):
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                 mode = 0o555 if file.executable else 0o444
-                with open(os.open(draft / file.path, flags, mode), "wb") as writer:
+                with open(os.open(temporary / file.path, flags, mode), "wb") as writer:
                     writer.writelines(monitor.watch(overlay.content(file)))
                     writer.flush()
-                    _narrow(draft / file.path, overlay.audience(file.path))
+                    _narrow(temporary / file.path, overlay.audience(file.path))
                     os.fsync(writer.fileno())
-            if hash_files(Folder(draft, None, monitor), monitor)[1] != overlay.digest:
+            if hash_files(Folder(temporary, None, monitor), monitor)[1] != overlay.digest:
                 raise IntegrityError(
                     f"the copy for {str(self._destination)!r} does not read back as it was "
                     "written; choose another file system"
                 )
             for directory in monitor.watch(directories[:0:-1]):
-                _seal(draft / directory, overlay.audience(directory))
+                _make_read_only(temporary / directory, overlay.audience(directory))
             self._audience = overlay.audience("")
-            _narrow(draft, self._audience, 0o755)
-            _flush(draft)
+            _narrow(temporary, self._audience, 0o755)
+            _flush(temporary)
 
     def reveal(self) -> None:
         with self._explained():
@@ -82,14 +82,14 @@ class Freezer:
             if os.path.lexists(self._destination):
                 raise self._taken()
             try:
-                os.rename(self._draft, self._destination)
+                os.rename(self._temporary, self._destination)
             except OSError as error:
                 if error.errno in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
                     raise self._taken() from None
                 raise
             self._revealed = True
             # Not sooner: only a writable directory can move.
-            _seal(self._destination, self._audience)
+            _make_read_only(self._destination, self._audience)
             assert self._scratch is not None
             self._scratch.cleanup()
             for path in (self._destination, *self._made):
@@ -99,8 +99,8 @@ class Freezer:
         with contextlib.suppress(OSError):
             if self._revealed:
                 self._destination.chmod(0o700)
-                self._draft.parent.mkdir(0o700, exist_ok=True)
-                os.rename(self._destination, self._draft)
+                self._temporary.parent.mkdir(0o700, exist_ok=True)
+                os.rename(self._destination, self._temporary)
         if self._scratch is not None:
             self._scratch.cleanup()
         with contextlib.suppress(OSError):
@@ -129,7 +129,7 @@ def _narrow(path: Path, audience: Audience, most: int = 0o555) -> None:
         path.chmod(mode)
 
 
-def _seal(directory: Path, audience: Audience) -> None:
+def _make_read_only(directory: Path, audience: Audience) -> None:
     _narrow(directory, audience)
     _flush(directory)
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Final, TypeAlias, final
 
-from saga_overlay._engine.content import CHUNK, measure
-from saga_overlay._engine.spelling import Fold
+from saga_overlay._changes.content import CHUNK, measure
+from saga_overlay._changes.spelling import Fold
 from saga_overlay._model.errors import (
     InvalidInputError,
     NotFoundError,

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import BinaryIO, Protocol, final
 
-from saga_overlay._engine.monitor import Monitor
-from saga_overlay._engine.spelling import Fold
-from saga_overlay._engine.workspace import not_a_file
+from saga_overlay._changes.spelling import Fold
+from saga_overlay._changes.staged import not_a_file
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.plans import Plan
@@ -15,6 +14,7 @@ from saga_overlay._model.results import Change, Phase
 from saga_overlay._overlay.approval import check_bases
 from saga_overlay._overlay.layout import Layout
 from saga_overlay._overlay.source import is_executable
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import MISSING, Entry, Kind, Tick
 
 

@@ -10,13 +10,13 @@ from pathlib import PurePath
 
 from msgspec import Struct
 
-from saga_overlay._engine.monitor import Monitor, log
 from saga_overlay._model.errors import IntegrityError, name_paths
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.audience import EVERYONE, Audience, may_enter, may_read
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.tree import Origin, Reader, Tree, changed, fold
+from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import Entry
 
 
@@ -140,7 +140,7 @@ def _warn_of_twins(tree: Tree) -> None:
         if (first := seen.setdefault(fold(path), path)) != path:
             twins |= {first: None, path: None}
     if twins:
-        log.warning(
+        logger.warning(
             "%s differ only in letter case or Unicode form, and collide on macOS and Windows; "
             "rename them",
             name_paths(list(twins)),

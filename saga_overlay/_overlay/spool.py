@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import final
 
-from saga_overlay._engine.content import CHUNK
+from saga_overlay._changes.content import CHUNK
 from saga_overlay._model.errors import StorageError
 from saga_overlay._overlay.audience import Permissions
 from saga_overlay._overlay.tree import Origin, Pieces, Reader

@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Callable
 
-from saga_overlay._engine.interrupts import io
-from saga_overlay._engine.waiter import Branch
-from saga_overlay._engine.workspace import Part, not_a_file
+from saga_overlay._changes.staged import Part, not_a_file
+from saga_overlay._commit.lock_manager import Branch
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.approval import check_bases
 from saga_overlay._overlay.audience import Audience
 from saga_overlay._overlay.layout import Layout
 from saga_overlay._overlay.places import place_of
+from saga_overlay._runtime.interrupts import io
 from saga_overlay.backend import Entry, Kind
 
 
@@ -55,7 +55,7 @@ async def stage(layout: Layout, branch: Branch, check_open: Callable[[], None]) 
     while rest := [
         path
         for path in targets
-        if path not in parts and (path in differing or path in workspace.staged.drafts)
+        if path not in parts and (path in differing or path in workspace.staged.files)
     ]:
         parts |= await io(functools.partial(take, rest), on_interrupt=monitor.stop)
     check_open()

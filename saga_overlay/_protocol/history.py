@@ -10,7 +10,7 @@ from typing import Final, Literal
 
 from saga_overlay._model.results import Change, Commit, Ended
 from saga_overlay._protocol import records
-from saga_overlay._protocol.machine import History
+from saga_overlay._protocol.log import BranchLog
 from saga_overlay._protocol.records import Ending, HistoryEntry
 from saga_overlay.backend import Action, Archive, Kind, Operation
 
@@ -55,11 +55,11 @@ class Trace:
         return next((op for op in self.operations if op.action is not Action.APPEND), None)
 
 
-def traces(history: History) -> Iterator[Trace]:
+def traces(history: BranchLog) -> Iterator[Trace]:
     return map(Trace, history.by_path.values())
 
 
-def archive_of(id: str, history: History, earlier: Iterable[str] = ()) -> Archive | None:
+def archive_of(id: str, history: BranchLog, earlier: Iterable[str] = ()) -> Archive | None:
     """What to keep of a committed transaction, if it asked for that.
 
     Its name sorts after the ``earlier`` names, even if the clock has been set back since those.
@@ -84,9 +84,9 @@ def parse_name(name: str) -> tuple[int, str] | None:
     return (int(found[2]), found[1]) if found else None
 
 
-def ending_of(id: str, history: History, *, committed: bool) -> bytes | None:
+def ending_of(id: str, history: BranchLog, *, committed: bool) -> bytes | None:
     """What to keep of a transaction that had been detached, for a late ``resume`` to report."""
-    if not history.rests:
+    if not history.detachments:
         return None
     expired = history.resumed is not None and history.resumed.expired
     outcome: Ended = "committed" if committed else "expired" if expired else "rolled-back"

@@ -33,7 +33,7 @@ from saga_overlay._model.paths import (
 )
 from saga_overlay._model.results import Capabilities, Kept
 from saga_overlay._model.shell import command_line
-from saga_overlay.backend._backend import Attic, Backend, Keep, Neighbour, Skip, one_level
+from saga_overlay.backend._backend import Backend, Keep, Neighbour, Retention, Skip, one_level
 from saga_overlay.backend._cancellation import Cancellation, cancellation
 from saga_overlay.backend._pools import Pools
 from saga_overlay.backend._session import Session
@@ -47,11 +47,11 @@ from saga_overlay.backend._values import (
     Executable,
     Journal,
     Kind,
+    Leftover,
     Observation,
     OpenOptions,
     Operation,
     PrivateStateError,
-    Remnant,
     Staging,
     Tick,
     Verdict,
@@ -66,7 +66,6 @@ __all__ = [
     "STATE_DIRECTORY",
     "Action",
     "Archive",
-    "Attic",
     "Backend",
     "Cancellation",
     "Capabilities",
@@ -81,6 +80,7 @@ __all__ = [
     "Keep",
     "Kept",
     "Kind",
+    "Leftover",
     "Neighbour",
     "NotFoundError",
     "Observation",
@@ -89,7 +89,7 @@ __all__ = [
     "Pools",
     "PrivateStateError",
     "RefusedError",
-    "Remnant",
+    "Retention",
     "SagaError",
     "Session",
     "Skip",

@@ -16,8 +16,8 @@ from saga_overlay.backend._values import (
     Entry,
     Journal,
     Kind,
+    Leftover,
     Operation,
-    Remnant,
     Tick,
     no_tick,
 )
@@ -33,7 +33,7 @@ def one_level(path: str, kind: Kind) -> bool:
     return kind is Kind.DIRECTORY
 
 
-class Attic(abc.ABC):
+class Retention(abc.ABC):
     """What finished transactions have left. The engine spares those that are pending."""
 
     @abc.abstractmethod
@@ -56,10 +56,10 @@ class Attic(abc.ABC):
         """Cache what was learned from the entries, where they are dear to read."""
 
     @abc.abstractmethod
-    def remnants(self) -> list[Remnant]: ...
+    def leftovers(self) -> list[Leftover]: ...
 
     @abc.abstractmethod
-    def remove(self, remnant: Remnant) -> None:
+    def remove(self, leftover: Leftover) -> None:
         """Delete it. It may be gone already."""
 
 
@@ -89,7 +89,7 @@ class Backend(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def attic(self) -> Attic: ...
+    def retention(self) -> Retention: ...
 
     @property
     def local_root(self) -> Path | None:
@@ -247,13 +247,13 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def save_ending(self, id: str, record: bytes) -> None:
-        """Durably store how a transaction ended. It is a :class:`Remnant` from then on."""
+        """Durably store how a transaction ended. It is a :class:`Leftover` from then on."""
 
     @abc.abstractmethod
     def load_ending(self, id: str) -> bytes | None: ...
 
     @abc.abstractmethod
-    def badges(self, *, create: bool) -> Sequence[str]:
+    def store_ids(self, *, create: bool) -> Sequence[str]:
         """Lasting random names, which tell this store from another one at the same location.
 
         With ``create``, one is made durably if there is none. Rivals may each make one.

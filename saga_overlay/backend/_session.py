@@ -35,7 +35,7 @@ class Session(abc.ABC):
         """
         self.claim(record)
 
-    def carry_on(self, operations: Sequence[Operation]) -> None:  # noqa: B027
+    def resume(self, operations: Sequence[Operation]) -> None:  # noqa: B027
         """Go on as the owner of an adopted transaction, in which these operations are in effect."""
 
     @abc.abstractmethod
@@ -77,11 +77,11 @@ class Session(abc.ABC):
         return 0.0
 
     @property
-    def haunted(self) -> bool:
+    def has_zombie(self) -> bool:
         """Whether an earlier owner never let go, and so may only be paused."""
         return False
 
-    def rest(self, until: int) -> None:  # noqa: B027
+    def detach(self, until: int) -> None:  # noqa: B027
         """Before :meth:`close`: it is detached. Where journals are dear to read, say until when."""
 
     def overlap(self, work: Callable[[Operation], None], operations: Sequence[Operation]) -> None:

@@ -184,9 +184,9 @@ class Claimant(Struct, frozen=True, kw_only=True):
     claims: Sequence[bytes] | None
     #: Set if it only counts as live because its lease has not been seen to run out. While its
     #: owner lives, a later listing shows another value.
-    pulse: str | None = None
+    heartbeat: str | None = None
     #: If it is known to be detached: when that expires, in microseconds since the epoch.
-    rests_until: int = 0
+    detached_until: int = 0
 
 
 class Journal(Struct, frozen=True, kw_only=True):
@@ -207,7 +207,7 @@ class Archive(Struct, frozen=True, kw_only=True):
     operations: Sequence[Operation]
 
 
-class Remnant(Struct, frozen=True, kw_only=True):
+class Leftover(Struct, frozen=True, kw_only=True):
     """Something that a transaction has left, other than its history."""
 
     id: str

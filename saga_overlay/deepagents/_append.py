@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from saga_overlay._engine.driver import Driver
-from saga_overlay._engine.interrupts import Shield, as_saga_error
+from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._model.errors import ConflictError, SagaError
 from saga_overlay._model.paths import is_valid
 from saga_overlay._model.results import Phase
+from saga_overlay._runtime.interrupts import Shield, as_saga_error
 from saga_overlay.deepagents._site import Site
 
 
@@ -20,7 +20,7 @@ class Append:
 
     def __init__(self, site: Site, path: str, data: bytes) -> None:
         self._site, self._path, self._data = site, path, data
-        self._driver: Driver | None = None
+        self._coordinator: Coordinator | None = None
         self._error: SagaError | None = None
         self._stopped = False
 
@@ -28,15 +28,15 @@ class Append:
         """Try in this thread. Unless that commits it, :meth:`run` must follow."""
         if (store := self._site.quiet_store()) is None or not is_valid(self._path):
             return False
-        driver = Driver(store._site, wait_timeout=0, on_event=None)
-        driver.lead.workspace.staged.append(self._path, self._data)
+        coordinator = Coordinator(store._context, wait_timeout=0, on_event=None)
+        coordinator.lead.workspace.staged.append(self._path, self._data)
         if not self._site.lent.acquire(blocking=False):
             return False
-        self._driver = driver
+        self._coordinator = coordinator
         try:
-            if self._stopped or not driver.commit_unless_busy():
+            if self._stopped or not coordinator.commit_unless_busy():
                 return False
-            driver.monitor.emit(Phase.COMMITTED)
+            coordinator.monitor.emit(Phase.COMMITTED)
         except Exception as error:
             self._error = as_saga_error(error)
             return False
@@ -45,18 +45,18 @@ class Append:
 
     def stop(self) -> None:
         self._stopped = True
-        if self._driver is not None:
-            self._driver.monitor.stop()
+        if self._coordinator is not None:
+            self._coordinator.monitor.stop()
 
     async def run(self) -> None:
         error, terms = self._error, replace(self._site.terms(), undoable=False)
-        if self._driver is not None:
+        if self._coordinator is not None:
             try:
-                committed = await self._driver.settle(error, shield := Shield())
+                committed = await self._coordinator.settle(error, shield := Shield())
             finally:
                 self._site.lent.release()
             if committed or error is not None:
-                self._driver.monitor.emit(Phase.COMMITTED if committed else Phase.ROLLED_BACK)
+                self._coordinator.monitor.emit(Phase.COMMITTED if committed else Phase.ROLLED_BACK)
             shield.reraise()
             if committed:
                 return

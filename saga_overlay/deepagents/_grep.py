@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from deepagents.backends import utils
 from deepagents.backends.protocol import DEFAULT_GREP_TIMEOUT, ContextLine, GrepMatch, GrepResult
 
-from saga_overlay._engine.interrupts import io as in_thread
 from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._runtime.interrupts import io as in_thread
 from saga_overlay.backend import Kind
 from saga_overlay.deepagents._failures import FAILURES, for_the_model, is_missing
 from saga_overlay.deepagents._paths import TraversalError, resolve

@@ -18,9 +18,9 @@ from typing import Generic, Protocol, TypeVar, cast
 import anyio
 import anyio.lowlevel
 
-from saga_overlay._api.loop_thread import LoopThread, exiting
-from saga_overlay._engine.interrupts import Shield, loop_caller, start_in_worker
 from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._runtime.interrupts import Shield, loop_caller, start_in_worker
+from saga_overlay._runtime.loop_thread import LoopThread, exiting
 from saga_overlay.deepagents import _alarms
 
 _T = TypeVar("_T")

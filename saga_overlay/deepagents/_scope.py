@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from saga_overlay._engine.spelling import Spelling
+from saga_overlay._changes.spelling import Spelling
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,

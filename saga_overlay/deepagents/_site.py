@@ -22,13 +22,13 @@ from saga_overlay._api.functions import open_store
 from saga_overlay._api.store import Store, Target
 from saga_overlay._api.targets import StoreOptions, local_path
 from saga_overlay._api.transaction import Transaction
-from saga_overlay._engine.interrupts import io
-from saga_overlay._engine.saga import new_id
-from saga_overlay._engine.spelling import Spelling
-from saga_overlay._engine.waiter import Branch, Waiter
+from saga_overlay._changes.spelling import Spelling
+from saga_overlay._commit.branch import new_id
+from saga_overlay._commit.lock_manager import Branch, LockManager
 from saga_overlay._model.errors import TransactionClosedError
 from saga_overlay._model.paths import is_within
 from saga_overlay._model.results import Commit, OnEvent
+from saga_overlay._runtime.interrupts import io
 from saga_overlay.backend import Kind
 from saga_overlay.deepagents._graph import current_task
 from saga_overlay.deepagents._layer import Layer
@@ -116,9 +116,9 @@ class Site:
         """Under the caller's layers, unless others are given."""
         store = await self.store()
         # It only ever looks, so it leaves nothing to end.
-        waiter = Waiter(new_id(), self._terms.wait_timeout, None)
+        waiter = LockManager(new_id(), self._terms.wait_timeout, None)
         over = layers(scopes.get().get(self)) if over is None else over
-        return View((Onlooker if store._read_only else Branch)(store._site, waiter), over)
+        return View((Onlooker if store._read_only else Branch)(store._context, waiter), over)
 
     async def spell(self, path: str, *, new: bool = False) -> str:
         """The one spelling that the caller's layers have for a path."""
@@ -148,7 +148,7 @@ class Site:
             store is None
             or store._backend.local_root is None
             or store._read_only
-            or store._site.turnstile
+            or store._context.wait_queue
             or any(owner._closed for owner in given)
             or self._terms.on_event is not None
         ):

@@ -11,8 +11,8 @@ from langchain_core.messages import ToolMessage
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
-from saga_overlay._engine.monitor import log
 from saga_overlay._model.errors import InvalidInputError, SagaError, TransactionClosedError, redact
+from saga_overlay._runtime.monitor import logger
 from saga_overlay.deepagents import _alarms, _routes
 from saga_overlay.deepagents._block import Block, block
 from saga_overlay.deepagents._checkpoints import ainquire, inquire, resumed_graphs
@@ -111,7 +111,7 @@ def _report(request: ToolCallRequest, error: Exception, fate: str | None) -> Too
     if for_the_application or _alarms.needs_recovery(error) or is_invalid_resume(error):
         raise error
     name = request.tool_call["name"]
-    log.warning("the tool %s failed, and the model is told so", name, exc_info=error)
+    logger.warning("the tool %s failed, and the model is told so", name, exc_info=error)
     text = f"Error: {type(error).__name__}: {redact(without_internals(error))}"
     return _error(request, f"{text}\n\n{fate}" if fate else text)
 

@@ -14,11 +14,11 @@ from typing import Final, TypeVar
 
 import anyio
 
-from saga_overlay._api.view import View as StoredView
-from saga_overlay._engine.interrupts import look
-from saga_overlay._engine.waiter import Branch
+from saga_overlay._changes.change_set import View as StoredView
+from saga_overlay._commit.lock_manager import Branch
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
 from saga_overlay._model.paths import ancestors, is_valid
+from saga_overlay._runtime.interrupts import look
 from saga_overlay.backend import Kind, Skip, one_level
 from saga_overlay.deepagents._layer import Layer
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import saga_overlay as so
-from saga_overlay._api.portal import open_portal
 from saga_overlay._api.sources import Source, SourceOptions
 from saga_overlay._api.targets import StoreOptions
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.results import OnEvent
 from saga_overlay._overlay.layout import Into
+from saga_overlay._runtime.bridge import open_bridge
 from saga_overlay.sync._store import SyncTarget
 from saga_overlay.sync._targets import reach
 
@@ -34,8 +34,8 @@ def apply_overlay(
     **options: Unpack[StoreOptions],
 ) -> so.Commit:
     """See :func:`saga_overlay.apply_overlay`."""
-    with reach(target) as (portal, inner):
-        return portal.call(
+    with reach(target) as (bridge, inner):
+        return bridge.call(
             so.apply_overlay,
             source,
             inner,
@@ -69,8 +69,8 @@ def plan_overlay(
     on_event: OnEvent = None,
 ) -> so.Plan:
     """See :func:`saga_overlay.plan_overlay`."""
-    with reach(target) as (portal, inner):
-        return portal.call(
+    with reach(target) as (bridge, inner):
+        return bridge.call(
             so.plan_overlay,
             source,
             inner,
@@ -95,8 +95,8 @@ def overlay_digest(
     on_event: OnEvent = None,
 ) -> str:
     """See :func:`saga_overlay.overlay_digest`."""
-    with open_portal() as portal:
-        return portal.call(
+    with open_bridge() as bridge:
+        return bridge.call(
             so.overlay_digest,
             source,
             exclude=exclude,
@@ -117,8 +117,8 @@ def freeze_overlay(
     on_event: OnEvent = None,
 ) -> str:
     """See :func:`saga_overlay.freeze_overlay`."""
-    with open_portal() as portal:
-        return portal.call(
+    with open_bridge() as bridge:
+        return bridge.call(
             so.freeze_overlay,
             source,
             destination,

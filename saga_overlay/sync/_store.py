@@ -56,16 +56,16 @@ class Store(Opened):
         block = self._store.transaction(
             label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
         )
-        with self._portal.enter(block) as tx:
-            yield Transaction(self._portal, tx)
+        with self._bridge.enter(block) as tx:
+            yield Transaction(self._bridge, tx)
 
     @contextlib.contextmanager
     def resume(
         self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None
     ) -> Iterator[Transaction]:
         block = self._store.resume(id, wait_timeout=wait_timeout, on_event=on_event)
-        with self._portal.enter(block) as tx:
-            yield Transaction(self._portal, tx)
+        with self._bridge.enter(block) as tx:
+            yield Transaction(self._bridge, tx)
 
     def run(
         self,
@@ -91,8 +91,8 @@ class Store(Opened):
                 on_event=on_event,
             )
             try:
-                with self._portal.enter(block) as tx:
-                    return fn(Transaction(self._portal, tx))
+                with self._bridge.enter(block) as tx:
+                    return fn(Transaction(self._bridge, tx))
             except Exception as error:
                 time.sleep(attempts.pause_after(error))
 
@@ -122,7 +122,7 @@ class Store(Opened):
         return self._call(
             self._store.undo,
             id,
-            stores=admit_each(self._portal, stores),
+            stores=admit_each(self._bridge, stores),
             wait_timeout=wait_timeout,
             on_event=on_event,
         )
@@ -147,7 +147,7 @@ class Store(Opened):
             self._store.recover,
             id,
             resolve=resolve,
-            stores=admit_each(self._portal, stores),
+            stores=admit_each(self._bridge, stores),
             on_event=on_event,
         )
 
@@ -158,8 +158,8 @@ class Store(Opened):
 @contextlib.contextmanager
 def open_store(target: SyncTarget, **options: Unpack[StoreOptions]) -> Iterator[Store]:
     """See :func:`saga_overlay.open_store`."""
-    with reach(target) as (portal, inner), portal.enter(so.open_store(inner, **options)) as store:
-        yield Store(portal, store)
+    with reach(target) as (bridge, inner), bridge.enter(so.open_store(inner, **options)) as store:
+        yield Store(bridge, store)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO, Final, final
 
 import saga_overlay as so
-from saga_overlay._api.checkout import no_room
-from saga_overlay._api.portal import Portal
 from saga_overlay._api.streams import to_bytes
-from saga_overlay._engine.content import CHUNK, chunks
+from saga_overlay._changes.content import CHUNK, chunks
+from saga_overlay._runtime.bridge import Bridge
+from saga_overlay._working_copy.checkout import no_room
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -28,8 +28,8 @@ _READ_AHEAD: Final = 64 << 10
 class _Input(io.RawIOBase):
     mode = "rb"
 
-    def __init__(self, portal: Portal, reader: so.Reader) -> None:
-        self._call, self._reader = portal.call, reader
+    def __init__(self, bridge: Bridge, reader: so.Reader) -> None:
+        self._call, self._reader = bridge.call, reader
 
     def readable(self) -> bool:
         return True
@@ -60,8 +60,8 @@ class _Output(io.RawIOBase):
 
     mode = "wb"
 
-    def __init__(self, portal: Portal, writer: so.Writer) -> None:
-        self._call, self.writer = portal.call, writer
+    def __init__(self, bridge: Bridge, writer: so.Writer) -> None:
+        self._call, self.writer = bridge.call, writer
         self._streamed = 0
         self._spool: BinaryIO | None = None
         self._failure: so.StorageError | None = None
@@ -140,14 +140,14 @@ class Writer(io.BufferedWriter):
 
 
 @contextlib.contextmanager
-def reading(portal: Portal, reader: so.Reader) -> Iterator[Reader]:
-    with _Input(portal, reader) as raw:
+def reading(bridge: Bridge, reader: so.Reader) -> Iterator[Reader]:
+    with _Input(bridge, reader) as raw:
         yield Reader(raw, _READ_AHEAD)
 
 
 @contextlib.contextmanager
-def writing(portal: Portal, writer: so.Writer) -> Iterator[Writer]:
-    raw = _Output(portal, writer)
+def writing(bridge: Bridge, writer: so.Writer) -> Iterator[Writer]:
+    raw = _Output(bridge, writer)
     file = Writer(raw, CHUNK)
     try:
         yield file

@@ -7,37 +7,37 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import saga_overlay as so
-from saga_overlay._api.portal import Portal, open_portal
+from saga_overlay._runtime.bridge import Bridge, open_bridge
 
 
 class Opened:
     """A store, and the event loop that it belongs to."""
 
-    def __init__(self, portal: Portal, store: so.Store) -> None:
-        self._portal, self._call, self._store = portal, portal.call, store
+    def __init__(self, bridge: Bridge, store: so.Store) -> None:
+        self._bridge, self._call, self._store = bridge, bridge.call, store
 
 
 @contextlib.contextmanager
-def reach(target: Any) -> Iterator[tuple[Portal, Any]]:
+def reach(target: Any) -> Iterator[tuple[Bridge, Any]]:
     """An open store is used on its own event loop, and so are the targets listed with it."""
     targets = target if isinstance(target, list | tuple) else [target]
-    own = next((one._portal for one in targets if isinstance(one, Opened)), None)
-    with open_portal() if own is None else contextlib.nullcontext(own) as portal:
-        admitted = [admit(portal, one) for one in targets]
-        yield portal, admitted if targets is target else admitted[0]
+    own = next((one._bridge for one in targets if isinstance(one, Opened)), None)
+    with open_bridge() if own is None else contextlib.nullcontext(own) as bridge:
+        admitted = [admit(bridge, one) for one in targets]
+        yield bridge, admitted if targets is target else admitted[0]
 
 
-def admit(portal: Portal, target: Any) -> Any:
-    """A target as async code behind ``portal`` can use it."""
+def admit(bridge: Bridge, target: Any) -> Any:
+    """A target as async code behind ``bridge`` can use it."""
     if isinstance(target, Opened):
-        return target._store if target._portal is portal else target._store._twin()
+        return target._store if target._bridge is bridge else target._store._twin()
     if isinstance(target, so.Store):
         raise so.InvalidInputError("an async Store belongs to its event loop; pass its location")
     return target
 
 
-def admit_each(portal: Portal, stores: Any) -> Any:
+def admit_each(bridge: Bridge, stores: Any) -> Any:
     """What is not a collection is left for the async call to refuse."""
     if isinstance(stores, str | bytes) or not isinstance(stores, Iterable):
         return stores
-    return [admit(portal, one) for one in stores]
+    return [admit(bridge, one) for one in stores]

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, final, overlo
 import saga_overlay as so
 from saga_overlay._api.files import Expect
 from saga_overlay._api.overlay_files import OverlayFiles
-from saga_overlay._api.portal import Portal, iterate
 from saga_overlay._api.sources import Source, SourceOptions
 from saga_overlay._api.streams import Bytes
 from saga_overlay._api.targets import StoreOptions
 from saga_overlay._model.paths import PathArg
 from saga_overlay._overlay.layout import Into
+from saga_overlay._runtime.bridge import Bridge, iterate
 from saga_overlay.sync._streams import Reader, Writer, reading, writing
 from saga_overlay.sync._targets import admit
 
@@ -32,8 +32,8 @@ _Paths: TypeAlias = list[str]
 class Files:
     """``data`` may also be a plain iterable of bytes."""
 
-    def __init__(self, portal: Portal, files: OverlayFiles) -> None:
-        self._portal, self._call, self._files = portal, portal.call, files
+    def __init__(self, bridge: Bridge, files: OverlayFiles) -> None:
+        self._bridge, self._call, self._files = bridge, bridge.call, files
 
     def read(self, path: PathArg) -> bytes:
         return self._call(self._files.read, path)
@@ -81,10 +81,10 @@ class Files:
         return self._stream(path, mode)
 
     def stage_file(self, path: PathArg, *, replace: bool = False) -> AbstractContextManager[Path]:
-        return self._portal.enter(self._files.stage_file(path, replace=replace))
+        return self._bridge.enter(self._files.stage_file(path, replace=replace))
 
     def stage_dir(self, prefix: PathArg, *, replace: bool = False) -> AbstractContextManager[Path]:
-        return self._portal.enter(self._files.stage_dir(prefix, replace=replace))
+        return self._bridge.enter(self._files.stage_dir(prefix, replace=replace))
 
     def apply_overlay(
         self,
@@ -114,8 +114,8 @@ class Files:
     def _stream(self, path: PathArg, mode: Any) -> Iterator[Reader | Writer]:
         wrap: Any = reading if mode == "rb" else writing
         with (
-            self._portal.enter(self._files.open(path, mode)) as handle,
-            wrap(self._portal, handle) as file,
+            self._bridge.enter(self._files.open(path, mode)) as handle,
+            wrap(self._bridge, handle) as file,
         ):
             yield file
 
@@ -129,8 +129,8 @@ class Participant(Files):
 class Transaction(Files):
     """See :class:`saga_overlay.Transaction`."""
 
-    def __init__(self, portal: Portal, tx: so.Transaction) -> None:
-        super().__init__(portal, tx)
+    def __init__(self, bridge: Bridge, tx: so.Transaction) -> None:
+        super().__init__(bridge, tx)
         self._tx = tx
 
     @property
@@ -142,7 +142,7 @@ class Transaction(Files):
         return self._tx.result
 
     def savepoint(self) -> AbstractContextManager[None]:
-        return self._portal.enter(self._tx.savepoint())
+        return self._bridge.enter(self._tx.savepoint())
 
     def publish(self) -> None:
         self._call(self._tx.publish)
@@ -157,8 +157,8 @@ class Transaction(Files):
         return self._call(self._tx.commit_with, step, args)
 
     def join(self, store: SyncTarget, **options: Unpack[StoreOptions]) -> Participant:
-        joined = self._call(self._tx.join, admit(self._portal, store), **options)
-        return Participant(self._portal, joined)
+        joined = self._call(self._tx.join, admit(self._bridge, store), **options)
+        return Participant(self._bridge, joined)
 
     def detach(self, *, ttl: float | timedelta) -> str:
         return self._call(self._tx.detach, ttl=ttl)

@@ -22,9 +22,9 @@ from temporalio.exceptions import ApplicationError
 import saga_overlay as so
 from saga_overlay._api.checks import check_ttl
 from saga_overlay._api.targets import directory_of
-from saga_overlay._engine import artifacts
-from saga_overlay._engine.callbacks import to_json
-from saga_overlay._engine.interrupts import io
+from saga_overlay._recovery import artifacts
+from saga_overlay._recovery.callbacks import to_json
+from saga_overlay._runtime.interrupts import io
 from saga_overlay.temporal import _messages as messages
 from saga_overlay.temporal._failures import failure_among, failure_of
 from saga_overlay.temporal._messages import TransactionRef
@@ -90,8 +90,8 @@ class SagaActivities:
                     "run() was called inside run(); use the tx that you have"
                 )
             async with self._turn(ref) as tx:
-                rests = tx._branch.saga.history.rests
-                work = dict(rest.record.work for rest in rests if rest.record.work)
+                detachments = tx._branch.saga.history.detachments
+                work = dict(rest.record.work for rest in detachments if rest.record.work)
                 if (result := work.get(name)) is None:
                     tx._lent = True
                     result = to_json(await _call(fn, tx), "the result of run()")
@@ -222,7 +222,7 @@ class SagaActivities:
         return self._stores[name]
 
     def _step(self, ref: TransactionRef, name: str) -> so.Step:
-        if (step := self._store(ref.store_name)._site.recoverer.registry.get(name)) is None:
+        if (step := self._store(ref.store_name)._context.recoverer.registry.get(name)) is None:
             raise so.InvalidInputError(f"step {name!r} is not registered on this worker's store")
         return step
 

@@ -15,7 +15,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine.saga import new_id
+from saga_overlay._commit.branch import new_id
 from saga_overlay.backend import (
     MISSING,
     Action,
@@ -82,7 +82,7 @@ class Conformance:
             undo = store.undo(tx.id)
             assert _digests(_files(backend, "s")) == _digests(old)
             assert store.gc(keep_last=0).history == (undo.id, tx.id)
-        assert (backend.attic.history(), backend.attic.remnants()) == ([], [])
+        assert (backend.retention.history(), backend.retention.leftovers()) == ([], [])
 
     def test_a_recoverer_writes_the_history_of_a_commit(self, backend: Backend) -> None:
         _fill(backend, _OLD, "s")

@@ -15,7 +15,7 @@ from saga_overlay.backend import Backend, Session
 Hook: TypeAlias = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
 
 #: These always work, as they do for a process that has died. ``bases`` counts as ``inspect``.
-_UNHOOKED = {"close", "locate", "overlap", "grace", "rest", "diagnose", "one_look"}
+_UNHOOKED = {"close", "locate", "overlap", "grace", "detach", "diagnose", "one_look"}
 
 # A type checker cannot see that the decorator supplies the abstract methods.
 _Backend: Any = Backend
@@ -86,8 +86,8 @@ class _FaultySession(_Session):  # type: ignore[misc]
 class FaultyBackend(_Backend):  # type: ignore[misc]
     """Pass it as a target. ``hook(name, args, proceed)`` stands in for each call of the storage.
 
-    Those are the methods of ``Backend`` and ``Session`` that can fail, and not those of ``Attic``.
-    The hook may be changed at any time, and is called from several threads.
+    Those are the methods of ``Backend`` and ``Session`` that can fail, and not those of
+    ``Retention``. The hook may be changed at any time, and is called from several threads.
     """
 
     def __init__(self, backend: Backend, hook: Hook | None = None) -> None:

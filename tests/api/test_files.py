@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import saga_overlay as so
-from saga_overlay._engine.planner import Planner
+from saga_overlay._commit.planner import Planner
 from saga_overlay._model import limits
 from saga_overlay_backends.memory import MemoryBackend
 from tests.support.loops import on_both_loops

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import saga_overlay as so
-from saga_overlay._engine import content
+from saga_overlay._changes import content
 from saga_overlay.testing import FaultyBackend
 from saga_overlay_backends.memory import MemoryBackend
 from tests.support.loops import on_both_loops

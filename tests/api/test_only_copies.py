@@ -6,8 +6,8 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine.chronicle import Chronicle
-from saga_overlay._engine.driver import Driver
+from saga_overlay._commit.coordinator import Coordinator
+from saga_overlay._history.history import History
 from tests.support.processes import cli, cli_json
 from tests.support.trees import fill
 
@@ -35,11 +35,13 @@ def store(storage):
 def commit(store, *, as_apply=True):
     """As the command does it, unless that is declined."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Driver, "transient", property(lambda _: as_apply, lambda *_: None), False)
+        patch.setattr(
+            Coordinator, "transient", property(lambda _: as_apply, lambda *_: None), False
+        )
         with store.transaction(undoable=True) as tx:
             tx.write("a", tx.id)
     if as_apply:
-        Chronicle(store._store._backend).trim(tx.id)
+        History(store._store._backend).trim(tx.id)
     return tx.id
 
 
@@ -96,7 +98,7 @@ def test_the_latest_applies_stay_when_the_clock_has_gone_back(store, clock):
 def test_its_own_entry_stays_even_if_ten_rivals_and_a_month_overtake_it(store, clock):
     own, _, *later = [commit(store) for _ in range(12)]
     clock(31)
-    Chronicle(store._store._backend).trim(own)
+    History(store._store._backend).trim(own)
     assert ids(store) == [own, *later]
 
 

@@ -18,7 +18,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import content
+from saga_overlay._changes import content
 from saga_overlay._model import limits
 from tests.support.loops import on_both_loops
 from tests.support.processes import as_nobody, die, start, was_killed

@@ -285,7 +285,7 @@ def test_a_user_who_may_only_read():
 
 
 def test_a_tree_past_the_limit_is_not_held_in_memory(disk, monkeypatch):
-    monkeypatch.setattr("saga_overlay._engine.captures._IN_MEMORY", 1 << 20)
+    monkeypatch.setattr("saga_overlay._history.captures._IN_MEMORY", 1 << 20)
     old = {f"f{n:02}": os.urandom(1 << 20) for n in range(24)}
     disk.fill(old)
     with sync.open_store(disk.root) as store, store.transaction() as tx:

@@ -4,7 +4,7 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay.backend import OpenOptions
 from saga_overlay.testing import Conformance
 from saga_overlay_backends.fsspec import open_backend
@@ -16,7 +16,7 @@ from tests.support.sweeps import points
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
 
 
 @pytest.mark.variants("test_each_call_fails", quick=1)

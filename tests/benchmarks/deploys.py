@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import saga_overlay as so
-from saga_overlay._engine import journals
+from saga_overlay._recovery import journals
 from tests.benchmarks.local import verdict
 from tests.benchmarks.remote import measure
 from tests.services.proxy import Proxy

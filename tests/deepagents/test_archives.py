@@ -19,10 +19,10 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 import saga_overlay as so
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay.deepagents import SagaBackend, SummarizationMiddleware, offload
 from saga_overlay.testing import Fault, FaultyBackend
-from saga_overlay_backends.fsspec._adapters.s3 import S3
+from saga_overlay_backends.fsspec._drivers.s3 import S3
 from saga_overlay_backends.local import LocalBackend
 from saga_overlay_backends.memory import MemoryBackend
 from tests.deepagents.support import LEASE, THREAD, Scripted, agent, backend_on, run, store_on
@@ -257,7 +257,7 @@ def test_a_need_for_recovery_gets_past_the_upload_of_an_image(how, monkeypatch):
             fail()
         return result
 
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     memory = MemoryBackend({"conversation_history/media/other.png": b""})
     with SagaBackend(FaultyBackend(memory, hook)) as backend:

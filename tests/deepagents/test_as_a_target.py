@@ -9,7 +9,7 @@ from langgraph.store.memory import InMemoryStore
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._api.targets import open_backend
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay.backend import OpenOptions
 from saga_overlay.deepagents import SagaBackend
 from saga_overlay.testing import Conformance
@@ -19,7 +19,7 @@ from tests.support.processes import crash
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
 
 
 def in_a_store():

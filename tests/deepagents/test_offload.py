@@ -14,7 +14,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay.deepagents import SagaBackend, offload
-from saga_overlay_backends.fsspec._adapters.s3 import S3
+from saga_overlay_backends.fsspec._drivers.s3 import S3
 from tests.deepagents.support import LEASE, store_on
 from tests.support.faults import raising
 from tests.support.processes import die, killed_at_write, start, was_killed

@@ -16,7 +16,7 @@ from langchain_core.messages import HumanMessage
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay.deepagents import SagaBackend, SummarizationMiddleware, _loop
 from saga_overlay.deepagents._site import Site
 from saga_overlay.testing import FaultyBackend
@@ -30,7 +30,7 @@ from tests.support.faults import fail
 @pytest.fixture
 def hooked(disk, monkeypatch):
     """An open backend with one section, its storage, and a list of the appends through the loop."""
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
     faulty = FaultyBackend(LocalBackend(disk.root), lambda name, args, proceed: proceed())
     with contextlib.closing(faulty), SagaBackend(faulty) as backend:
         archiver(backend)("first")

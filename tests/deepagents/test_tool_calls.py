@@ -15,7 +15,7 @@ from langgraph.types import Command, interrupt
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay.deepagents import SagaBackend, TransactionMiddleware
 from saga_overlay.testing import Fault, FaultyBackend
 from saga_overlay_backends.memory import MemoryBackend
@@ -211,7 +211,7 @@ def stuck(memory):
 
 @pytest.mark.parametrize("guard", ["none", "middleware", "turn"])
 def test_a_need_for_recovery_reaches_the_application(how, guard, monkeypatch):
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
     with SagaBackend(stuck(MemoryBackend(OLD))) as backend:
         graph = agent(backend, [edit("a.md")], middleware=None if guard == "middleware" else [])
         with pytest.raises(so.RollbackError):
@@ -225,7 +225,7 @@ def test_it_does_so_from_a_tool_that_swallows_it(how, guard, monkeypatch):
         with contextlib.suppress(Exception):
             backend.write("/large_tool_results/r", "text")
 
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
     with SagaBackend(stuck(memory := MemoryBackend())) as backend:
         middleware, tools = None if guard == "middleware" else [], [as_tool("work", careless)]
         graph = agent(backend, [use("work")], tools=tools, middleware=middleware)

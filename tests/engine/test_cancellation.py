@@ -14,7 +14,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import interrupts
+from saga_overlay._runtime import interrupts
 from tests.support.faults import WRITES, fail, raising
 from tests.support.loops import on_both_loops
 from tests.support.scenario import Scenario

@@ -13,7 +13,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay.backend import Verdict
 from tests.services.proxy import Answer, Proxy
 from tests.support.faults import Fault, fail
@@ -29,7 +29,7 @@ endings = pytest.mark.parametrize("ending", ["commit", "commit_with", "rollback"
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
 
 
 def survive(mirrors, side, fault):

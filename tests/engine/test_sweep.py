@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import saga_overlay as so
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay_backends.local import LocalBackend
 from tests.support.faults import BackendCalls, Fault
 from tests.support.processes import die, killed_at_write, start, was_killed
@@ -23,7 +23,7 @@ renames = pytest.mark.parametrize("exchange", [True, False], ids=["exchange", "l
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
 
 
 async def survive(scenario, target, hooks, fault):

@@ -18,7 +18,7 @@ def test_it_opens(bucket, proxy):
         assert len(backend.inspect([f"s/{n}" for n in "abcdefgh"], digest=True)) == 8
         assert store.stat("s/b").size == 1
         assert not [r for r in proxy.log if r.method == "GET" and r.path.endswith("/s/c")]
-        assert list(json.loads(backend.attic.load_summary()).values()) == [False]
+        assert list(json.loads(backend.retention.load_summary()).values()) == [False]
         claims = Cache(backend._remote, ".saga/open/cache")
         assert len(json.loads(claims.load(claims.keys()))) == 2
 

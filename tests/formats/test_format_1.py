@@ -12,7 +12,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import artifacts
+from saga_overlay._recovery import artifacts
 from tests.support.processes import cli_json
 from tests.support.reports import report_of
 from tests.support.trees import Disk, fill

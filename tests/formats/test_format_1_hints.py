@@ -12,8 +12,8 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import journals
-from saga_overlay._engine.addresses import addresses_in
+from saga_overlay._recovery import journals
+from saga_overlay._recovery.addresses import addresses_in
 from saga_overlay_backends.fsspec._memo import Memo
 from tests.support.trees import Disk, fill
 

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 import saga_overlay as so
-from saga_overlay_backends.fsspec._adapters.base import PLAIN
-from tests.simulation.adapter import connect
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from tests.simulation.checks import is_litter
+from tests.simulation.driver import connect
 from tests.simulation.kernel import Process
 from tests.simulation.ledger import Attempt, Turn
 from tests.simulation.script import Script, UserError

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import saga_overlay as so
 from saga_overlay._protocol.history import traces
-from saga_overlay._protocol.machine import History
+from saga_overlay._protocol.log import BranchLog
 from saga_overlay._protocol.records import Batch, decode_history
 from saga_overlay_backends.fsspec._memo import NONCE, Memo
 
@@ -91,7 +91,7 @@ def _history_can_be_undone(ledger):
         if not name:
             continue
         entry = decode_history(found.data.partition(b"\n")[2])
-        for trace in traces(History([Batch(operations=entry.operations)])):
+        for trace in traces(BranchLog([Batch(operations=entry.operations)])):
             base = trace.holder and Memo.of(trace.holder).base
             if base and not fnmatch.filter(
                 ledger.objects, f"{store}/.saga/data/{entry.id}.{base.name}"

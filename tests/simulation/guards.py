@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from saga_overlay._engine.saga import Saga
+from saga_overlay._commit.branch import Saga
 from saga_overlay_backends.fsspec._remote import Remote
 from saga_overlay_backends.fsspec._session import RemoteSession
 from saga_overlay_backends.fsspec._state import DATA, is_backup
@@ -26,13 +26,13 @@ def _guard(name, owner, method):
     return lambda replacement: _GUARDS.setdefault(name, (owner, method, replacement))
 
 
-@_guard("grace-after-takeover", RemoteSession, "await_stragglers")
+@_guard("grace-after-takeover", RemoteSession, "allow_for_late_writes")
 def _compensate_at_once(original, session, until):
     original(session, 0.0)
 
 
 @_guard("grace-after-unanswered-write", Writer, "account")
-def _forget_the_write(original, writer, trail):
+def _forget_the_write(original, writer, write_status):
     writer.quiet_at = 0.0
 
 

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from types import ModuleType
 from unittest import mock
 
-from saga_overlay._engine import artifacts
+from saga_overlay._recovery import artifacts
 from saga_overlay.backend import Pools
 from saga_overlay_backends.fsspec import _backend, _judge, _reads
 from tests.simulation import standins

@@ -5,11 +5,11 @@ import traceback
 from collections import Counter
 from dataclasses import dataclass
 
-from saga_overlay_backends.fsspec._adapters.base import PLAIN
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from tests.simulation import checks
 from tests.simulation.actors import Actor
-from tests.simulation.adapter import probed
 from tests.simulation.bucket import DIALECTS, Bucket
+from tests.simulation.driver import probed
 from tests.simulation.kernel import StuckError, World
 from tests.simulation.ledger import Ledger
 from tests.simulation.network import Network

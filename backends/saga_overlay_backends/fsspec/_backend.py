@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import BinaryIO, final
 
 from saga_overlay.backend import (
-    Attic,
     Backend,
     Capabilities,
     Claimant,
@@ -26,6 +25,7 @@ from saga_overlay.backend import (
     NotFoundError,
     OpenOptions,
     Operation,
+    Retention,
     SagaError,
     Session,
     Skip,
@@ -33,7 +33,6 @@ from saga_overlay.backend import (
     no_tick,
 )
 from saga_overlay_backends.fsspec import _probe
-from saga_overlay_backends.fsspec._attic import RemoteAttic
 from saga_overlay_backends.fsspec._backups import is_unchanged, unpack
 from saga_overlay_backends.fsspec._capture import Capture
 from saga_overlay_backends.fsspec._lease import Lease
@@ -42,8 +41,9 @@ from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._neighbours import Neighbourhood
 from saga_overlay_backends.fsspec._reads import Reader, serialized
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
+from saga_overlay_backends.fsspec._retention import RemoteRetention
 from saga_overlay_backends.fsspec._session import RemoteSession
-from saga_overlay_backends.fsspec._state import ARTIFACTS, BADGES, State, unguessable
+from saga_overlay_backends.fsspec._state import ARTIFACTS, STORE_IDS, State, unguessable
 from saga_overlay_backends.fsspec._watch import Watch
 
 _warned: set[str] = set()
@@ -61,7 +61,7 @@ class FsspecBackend(Backend):
         if not options.create:
             self._require_root()
         if not options.read_only:
-            remote.repeat("create", "", remote.adapter.make_root)
+            remote.repeat("create", "", remote.driver.make_root)
             self._learn(fresh=False)
         self._ignores_case = _probe.ignores_case(remote)
 
@@ -70,8 +70,8 @@ class FsspecBackend(Backend):
         return self._remote.location
 
     @property
-    def attic(self) -> Attic:
-        return RemoteAttic(self._remote)
+    def retention(self) -> Retention:
+        return RemoteRetention(self._remote)
 
     @property
     def fold(self) -> Callable[[str], str] | None:
@@ -93,7 +93,7 @@ class FsspecBackend(Backend):
         return self._reader.inspect(paths, most, known or {}, serialized(tick))
 
     def bases(self, paths: Collection[str], tick: Tick) -> dict[str, Entry]:
-        most = SMALL if self._remote.adapter.versioned else math.inf
+        most = SMALL if self._remote.driver.versioned else math.inf
         return self._reader.inspect(paths, most, {}, serialized(tick))
 
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
@@ -109,7 +109,7 @@ class FsspecBackend(Backend):
     def indexed(
         self, prefix: str, skip: Skip | None = None
     ) -> Mapping[str, tuple[object, Entry]] | None:
-        if not self._remote.adapter.versioned:
+        if not self._remote.driver.versioned:
             return None
         return Capture(self._remote, self._reader, prefix, skip).indexed()
 
@@ -161,14 +161,14 @@ class FsspecBackend(Backend):
         return RemoteSession(state, self._reader, Lease(state), adopted=False)
 
     def claimants(self, *, besides: str | None = None) -> list[Claimant]:
-        return [sighting.claimant for sighting in self._watch.look(besides=besides)]
+        return [holder.claimant for holder in self._watch.look(besides=besides)]
 
     def neighbours(
         self, directories: Collection[str] | None, *, claiming: bool = False
     ) -> list[Neighbour]:
         around, flagged = self._neighbourhood, self._watch.flagged
         if claiming and directories is not None:
-            found = around.meet(directories, lambda: self.badges(create=True), flagged=flagged)
+            found = around.meet(directories, lambda: self.store_ids(create=True), flagged=flagged)
         else:
             found = around.look(directories, flagged=flagged)
         return list(map(self._neighbour, found))
@@ -177,12 +177,12 @@ class FsspecBackend(Backend):
         last = next(iter(self._watch.look(only=id)), None)
         if last is None or last.claimant.live:
             return None
-        state, tenure = self._state(id), last.tenure
-        lease = Lease(state, haunted=tenure.haunted or not tenure.released)
+        state, lease_state = self._state(id), last.lease_state
+        lease = Lease(state, has_zombie=lease_state.has_zombie or not lease_state.released)
         if (others := lease.take(max(last.epoch, 0) + 1)) is None:
             return None
         session = RemoteSession(state, self._reader, lease, adopted=True)
-        session.await_stragglers(last.quiet_at)
+        session.allow_for_late_writes(last.quiet_at)
         # One that waits for a person is adopted by everyone who runs into it.
         with contextlib.suppress(SagaError):
             self._remote.discard([key for key in others if ".owner-" in key])
@@ -205,18 +205,18 @@ class FsspecBackend(Backend):
 
     def save_ending(self, id: str, record: bytes) -> None:
         state = self._state(id)
-        state.put(key := f"{state.ending}{int(time.time())}", state.seal(key, record))
+        state.put(key := f"{state.ending}{int(time.time())}", state.wrap(key, record))
 
     def load_ending(self, id: str) -> bytes | None:
         state = self._state(id)
         found = state.read(max(keys)) if (keys := self._remote.list(state.ending)) else None
         return found and found[1]
 
-    def badges(self, *, create: bool) -> list[str]:
-        found = [key.removeprefix(BADGES) for key in self._remote.list(BADGES)]
+    def store_ids(self, *, create: bool) -> list[str]:
+        found = [key.removeprefix(STORE_IDS) for key in self._remote.list(STORE_IDS)]
         if create and not found:
             found = [secrets.token_hex(12)]
-            self._state(found[0]).put(BADGES + found[0], b"")
+            self._state(found[0]).put(STORE_IDS + found[0], b"")
         return found
 
     def _neighbour(self, path: str) -> Neighbour:
@@ -226,7 +226,7 @@ class FsspecBackend(Backend):
 
         location = self._remote.at(path).location
         if levels := path.split("/").count(".."):
-            above = "/".join(self._remote.adapter.root.rstrip("/").split("/")[-levels:])
+            above = "/".join(self._remote.driver.root.rstrip("/").split("/")[-levels:])
             return Neighbour(above=above, location=location, open=open)
         return Neighbour(below=path, location=location, open=open)
 
@@ -234,12 +234,12 @@ class FsspecBackend(Backend):
         return State(self._remote, id, self._lease)
 
     def _require_root(self) -> None:
-        adapter = self._remote.adapter
-        if adapter.directories:
+        driver = self._remote.driver
+        if driver.directories:
             stat = self._remote.head("")
             exists = stat is not None and stat.kind is not Kind.FILE
         else:
-            exists = bool(self._remote.some("", 1)[0]) or "/" not in adapter.root
+            exists = bool(self._remote.some("", 1)[0]) or "/" not in driver.root
         if not exists:
             raise NotFoundError(f"the store {self.location!r} does not exist; check the name")
 
@@ -251,10 +251,10 @@ class FsspecBackend(Backend):
             conditional_write=features.creates and features.swaps,
             conditional_delete=features.deletes,
             native_append=features.joins,
-            durable=remote.adapter.versioned,
+            durable=remote.driver.versioned,
         )
-        if not self.capabilities.conditional_write and remote.adapter.server not in _warned:
-            _warned.add(remote.adapter.server)
+        if not self.capabilities.conditional_write and remote.driver.server not in _warned:
+            _warned.add(remote.driver.server)
             logging.getLogger("saga_overlay").warning(
                 "%r has no conditional writes, so each file is checked just before it is written; "
                 "a change that someone else makes at that moment can be lost",

@@ -13,8 +13,8 @@ from typing import Final
 import msgspec
 
 from saga_overlay.backend import Tick
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes, Stat
 from saga_overlay_backends.fsspec._content import Content, Stored
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, Attributes, Stat
 from saga_overlay_backends.fsspec._memo import Saved
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen
@@ -61,7 +61,7 @@ class Backups:
             name = f"backup-{slot}.*"
             self.keys.append(key := self._state.hide(name))
             self._writer.save(key, [Stored(self._remote, path, stat)], private, tick)
-            if seen.sha256 is None and self._remote.adapter.versioned:
+            if seen.sha256 is None and self._remote.driver.versioned:
                 written = self._remote.head(key)
                 copy = written and (self._remote.location, written.version)
         else:

@@ -21,13 +21,13 @@ from saga_overlay.backend import (
     SagaError,
     StorageError,
 )
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, VACANT, Attributes, Stat
 from saga_overlay_backends.fsspec._content import Stored
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, VACANT, Attributes, Stat
 from saga_overlay_backends.fsspec._executables import is_marked
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved
 from saga_overlay_backends.fsspec._reads import Seen, entry_of
-from saga_overlay_backends.fsspec._remote import Trail, UnmetError
+from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._state import unguessable
 from saga_overlay_backends.fsspec._writer import Writer
 
@@ -79,7 +79,7 @@ class Backward:
             damaged=damaged,
         )
 
-    def leave_for_sleeper(self, operations: Sequence[Operation]) -> set[str]:
+    def leave_for_zombie(self, operations: Sequence[Operation]) -> set[str]:
         """The keys that :meth:`observe_late` needs, for what had not landed at the takeover."""
         # An earlier holder may have written some off, and then only its list tells of them.
         key, listed = self._state.data("idle"), self._listed_idle()
@@ -87,7 +87,7 @@ class Backward:
         bases = {op.slot: Memo.of(op).base for op in idle}
         slots = {op.slot for op in idle if bases[op.slot] or not self._leaves_nonce(op)}
         if not slots <= listed:
-            self._state.put(key, self._state.seal(key, msgspec.json.encode(sorted(slots | listed))))
+            self._state.put(key, self._state.wrap(key, msgspec.json.encode(sorted(slots | listed))))
         backups = {self._state.backup(base.name) for base in bases.values() if base}
         return backups | {key} if slots else backups
 
@@ -234,21 +234,27 @@ class Backward:
                 return None
             return (seen.stat if seen else Stat()) if judge.is_saved(path, base, seen) else None
 
-        expect, trail = current.stat.version if current else VACANT, Trail()
-        sha256 = judge.digest(path, current) if current and self._remote.adapter.displaces else None
+        expect, write_status = current.stat.version if current else VACANT, WriteStatus()
+        sha256 = judge.digest(path, current) if current and self._remote.driver.displaces else None
         try:
             self._writer.swap(
-                path, send, expect, unchanged=unchanged, landed=landed, trail=trail, sha256=sha256
+                path,
+                send,
+                expect,
+                unchanged=unchanged,
+                landed=landed,
+                write_status=write_status,
+                sha256=sha256,
             )
         finally:
-            if trail.late:
+            if write_status.late:
                 self.restored_late.add(path)
 
     def _observe_directory(self, operation: Operation) -> Observation:
-        if self._remote.adapter.makes_parents and operation.action is Action.MKDIR:
+        if self._remote.driver.makes_parents and operation.action is Action.MKDIR:
             stat = self._remote.head(operation.path)
             return Observation(landed=stat is not None and stat.kind is Kind.DIRECTORY, ours=True)
-        if not self._remote.adapter.directories:
+        if not self._remote.driver.directories:
             # Only a marker is ever removed, and putting it back twice does no harm.
             removed = operation.action is Action.RMDIR and bool(operation.before.version)
             seen = self._judge.look(operation.path) if removed else None
@@ -266,13 +272,13 @@ class Backward:
         return Observation(landed=landed, ours=stat is None, current=current, backup=_DIRECTORY)
 
     def _revert_directory(self, operation: Operation) -> None:
-        adapter, path = self._remote.adapter, operation.path
+        driver, path = self._remote.driver, operation.path
 
         def request() -> str:
             if operation.action is Action.MKDIR:
-                adapter.remove_directory(path)
+                driver.remove_directory(path)
             else:
-                adapter.make_directory(path, operation.before.mode)
+                driver.make_directory(path, operation.before.mode)
             return ""
 
         with contextlib.suppress(UnmetError):  # Someone else has a use for it.

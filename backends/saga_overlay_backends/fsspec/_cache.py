@@ -40,6 +40,6 @@ class Cache:
     def save(self, data: bytes, earlier: Sequence[str]) -> str:
         state = State(self.remote, "", 0.0)
         key = f"{self.stem}-{time.time_ns() // 1000:014x}-{unguessable()}"
-        state.put(key, state.seal(key, zlib.compress(data)))
+        state.put(key, state.wrap(key, zlib.compress(data)))
         self.remote.discard(earlier)
         return key

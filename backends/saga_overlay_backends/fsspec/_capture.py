@@ -17,7 +17,7 @@ from saga_overlay.backend import (
     no_tick,
     temporary_file,
 )
-from saga_overlay_backends.fsspec._adapters.base import Stat
+from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._memo import NONCE
 from saga_overlay_backends.fsspec._reads import Reader, Seen
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
@@ -38,7 +38,7 @@ class Capture:
         self._skip = skip
 
     def copy(self, earlier: Mapping[str, object], keep: Keep) -> dict[str, object]:
-        listing, versioned = self._files(), self._remote.adapter.versioned
+        listing, versioned = self._files(), self._remote.driver.versioned
 
         def copy(path: str) -> _Stamp | None:
             stat = listing[path]
@@ -73,7 +73,7 @@ class Capture:
         }
 
     def changed(self, captured: Mapping[str, object], ignore: Collection[str]) -> list[str]:
-        listing, versioned = self._files(), self._remote.adapter.versioned
+        listing, versioned = self._files(), self._remote.driver.versioned
         stamps = {path: stamp for path, stamp in captured.items() if isinstance(stamp, _Stamp)}
         if changed := [
             path
@@ -113,7 +113,7 @@ class Capture:
         return {key: s for key, s in listing.items() if s.kind is Kind.FILE and is_wanted(key)}
 
     def _proof(self, seen: Seen) -> str | None:
-        if not self._remote.adapter.versioned:
+        if not self._remote.driver.versioned:
             return seen.sha256
         attributes = seen.stat.attributes
         return f"{seen.stat.version} {attributes and attributes.metadata.get(NONCE)}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from saga_overlay.backend import ConflictError, ConflictReason, StorageError, temporary_file
-from saga_overlay_backends.fsspec._adapters.base import Stat
+from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Stored:
         return found[1]
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
-        part = self.remote.adapter.part
+        part = self.remote.driver.part
         for offset in range(start, len(self), part):
             with self.remote.buffer(len(self) - offset):
                 yield self[offset : min(offset + part, len(self))]

@@ -10,9 +10,9 @@ import functools
 from collections.abc import Sequence
 
 from saga_overlay.backend import STATE_DIRECTORY, Kept, Kind, Operation
-from saga_overlay_backends.fsspec._adapters import wire
-from saga_overlay_backends.fsspec._adapters.base import VACANT
 from saga_overlay_backends.fsspec._content import Stored
+from saga_overlay_backends.fsspec._drivers import wire
+from saga_overlay_backends.fsspec._drivers.base import VACANT
 from saga_overlay_backends.fsspec._remote import Fence
 from saga_overlay_backends.fsspec._state import DATA, State, unguessable
 
@@ -26,13 +26,13 @@ class Displaced:
     def link(self, key: str, held: list[str]) -> None:
         """Within the request that is about to replace a file."""
         with wire.aside():
-            if self._remote.adapter.link(key, name := self._stem + unguessable()):
+            if self._remote.driver.link(key, name := self._stem + unguessable()):
                 held.append(name)
 
     def remove(self, key: str, held: list[str]) -> None:
         """In place of the request that deletes a file."""
         held.insert(0, self._stem + unguessable())
-        self._remote.adapter.move(key, held[0], None)
+        self._remote.driver.move(key, held[0], None)
 
     def was(self, held: str, sha256: str | None) -> bool:
         """Whether nothing but that content was displaced. If so, it is let go."""
@@ -45,7 +45,7 @@ class Displaced:
         def request() -> str:
             if replacing:
                 self.link(key, [])  # They may have changed this one too by now.
-            self._remote.adapter.move(held, key, None if replacing else VACANT)
+            self._remote.driver.move(held, key, None if replacing else VACANT)
             return ""
 
         self._remote.write(key, request, lambda: None, fence=fence)
@@ -53,14 +53,14 @@ class Displaced:
     def keep_strays(self, operations: Sequence[Operation]) -> list[Kept]:
         """Keep what is still held, unless it is a version that the journal knows."""
         state, remote, kept = self._state, self._remote, list[Kept]()
-        if not (remote.adapter.displaces and operations):
+        if not (remote.driver.displaces and operations):
             return kept
         known = {entry.sha256 for op in operations for entry in (op.before, op.after)}
         for held in [key for key in state.keys(DATA) if key.startswith(self._stem)]:
             if self._digest(held) not in (None, *known):
                 state.mark_kept()
                 key = state.kept(held.removeprefix(state.data("")))
-                remote.repeat("keep", held, functools.partial(remote.adapter.move, held, key, None))
+                remote.repeat("keep", held, functools.partial(remote.driver.move, held, key, None))
                 path = operations[0].path if len(operations) == 1 else STATE_DIRECTORY
                 kept.append(Kept(path=path, location=remote.url(key)))
         return kept

@@ -20,15 +20,15 @@ from saga_overlay.backend import (
     UnsupportedError,
     waves,
 )
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, VACANT, Attributes, Stat
-from saga_overlay_backends.fsspec._adapters.generic import EXACT, owners
 from saga_overlay_backends.fsspec._content import Content, Spool, Stored, cut, md5_of
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, VACANT, Attributes, Stat
+from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved, nonce
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen, serialized
-from saga_overlay_backends.fsspec._remote import Trail, UnmetError
+from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._writer import Send, Writer
 
@@ -103,7 +103,7 @@ class Forward:
 
         def holds(operation: Operation) -> bool:
             path, judge = operation.path, self._judge
-            if self._remote.adapter.versioned:
+            if self._remote.driver.versioned:
                 stat = listed[path] if path in listed else self._remote.head(path)
                 if stat is None or stat.kind is not Kind.FILE:
                     return operation.action is Action.DELETE
@@ -127,7 +127,7 @@ class Forward:
         files = {op.path for op in batch if op.action not in (Action.MKDIR, Action.RMDIR)}
         self._directories |= directories
         if both := (files & self._directories) | (directories & self._origins.keys()):
-            check = functools.partial(self._remote.adapter.check_trade, min(both))
+            check = functools.partial(self._remote.driver.check_trade, min(both))
             self._remote.repeat("write", min(both), check)
 
     def _prepare(self, item: Staging, batch: int, tick: Tick) -> Operation:
@@ -136,10 +136,10 @@ class Forward:
         if operation.action is Action.RMDIR:
             memo = Memo(batch=batch, made=path in self._made)
         elif operation.action is Action.MKDIR:
-            if self._remote.adapter.directories and item.like is not None:
+            if self._remote.driver.directories and item.like is not None:
                 like = item.revives[1].before if item.revives else self._attributes_of(item.like)
                 operation = replace(operation, after=replace(operation.after, mode=like.mode))
-            if self._remote.adapter.directories and item.mode is not None:
+            if self._remote.driver.directories and item.mode is not None:
                 operation = replace(operation, after=replace(operation.after, mode=item.mode))
         else:
             self._modes.check_writable(item)
@@ -207,7 +207,7 @@ class Forward:
         metadata = {name: text for name, text in old.metadata.items() if name.lower() != NONCE}
         if self._remote.features.metadata:
             metadata = marked(metadata, item)
-        exact = {EXACT: "yes"} if owners(old) and self._remote.adapter.directories else {}
+        exact = {EXACT: "yes"} if owners(old) and self._remote.driver.directories else {}
         return Attributes(
             headers=headers,
             metadata=metadata | {NONCE: nonce(self._writer.state.id, batch)} | exact,
@@ -221,10 +221,10 @@ class Forward:
 
     def _change_file(self, operation: Operation) -> None:
         judge, path, base = self._judge, operation.path, Memo.of(operation).base
-        trail = judge.trails[operation.slot] = Trail()
+        write_status = judge.writes[operation.slot] = WriteStatus()
 
         def unchanged() -> bool:
-            if not self._remote.adapter.versioned:
+            if not self._remote.driver.versioned:
                 seen = judge.look(path)
                 return judge.is_saved(path, base, seen) and (base is not None or seen is None)
             stat = self._remote.head(path)
@@ -240,21 +240,21 @@ class Forward:
             base.version if base else VACANT,
             unchanged=unchanged,
             landed=landed,
-            trail=trail,
+            write_status=write_status,
             sha256=base.sha256 if base else None,
         )
 
     def _change_directory(self, operation: Operation) -> None:
         remote, path = self._remote, operation.path
-        if operation.action is Action.MKDIR and remote.adapter.directories:
-            request = functools.partial(remote.adapter.make_directory, path, operation.after.mode)
+        if operation.action is Action.MKDIR and remote.driver.directories:
+            request = functools.partial(remote.driver.make_directory, path, operation.after.mode)
         elif operation.action is Action.RMDIR and operation.before.version:
-            request = functools.partial(remote.adapter.remove_directory, path)
+            request = functools.partial(remote.driver.remove_directory, path)
         else:
-            if operation.action is Action.MKDIR and remote.adapter.makes_parents:
-                self._judge.trails[operation.slot] = Trail(effect=True)
+            if operation.action is Action.MKDIR and remote.driver.makes_parents:
+                self._judge.writes[operation.slot] = WriteStatus(effect=True)
             return
-        self._judge.trails[operation.slot] = Trail(effect=True)
+        self._judge.writes[operation.slot] = WriteStatus(effect=True)
         try:
             remote.write(path, lambda: request() or "", lambda: None, fence=self._writer.fence)
         except UnmetError:

@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from saga_overlay.backend import STATE_DIRECTORY, Executable
-from saga_overlay_backends.fsspec._adapters.base import Stat
 from saga_overlay_backends.fsspec._cache import Cache
+from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._executables import bit_of
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 from saga_overlay_backends.fsspec._retries import now
@@ -53,7 +53,7 @@ class Index:
         return known if _fits(known := self._entries.get(path), stat) else None
 
     def bit(self, path: str, stat: Stat) -> Executable | None:
-        if not self._remote.adapter.versioned:
+        if not self._remote.driver.versioned:
             return None
         if (told := bit_of(stat)) is not None:
             return told
@@ -61,7 +61,7 @@ class Index:
         return known.executable if known and known.written == stat.written != "" else None
 
     def note(self, path: str, stat: Stat, sha256: str, bit: Executable | None = None) -> None:
-        if self._remote.adapter.versioned and stat.version:
+        if self._remote.driver.versioned and stat.version:
             bit = self.bit(path, stat) if bit is None else bit
             known = Known(stat.version, stat.size, sha256, stat.written, bit)
             if self._entries.get(path) != known:
@@ -77,13 +77,13 @@ class Index:
     def load(self, wanted: Mapping[str, Stat]) -> None:
         """Look in the store, or else in one that encloses it, if that could save enough."""
         missed = [stat.size for path, stat in wanted.items() if not self.get(path, stat)]
-        if not (self._remote.adapter.versioned and _is_worth_it(missed)):
+        if not (self._remote.driver.versioned and _is_worth_it(missed)):
             return
         with self._lock:
             if self._looked_at is not None and now() - self._looked_at < 1 and len(missed) == 1:
                 return
-            names = self._remote.adapter.root.split("/")
-            for level in range(self._remote.adapter.depth + 1):
+            names = self._remote.driver.root.split("/")
+            for level in range(self._remote.driver.depth + 1):
                 home = self._remote.at("/".join([".."] * level)) if level else self._remote
                 if keys := (cache := Cache(home, _STEM)).keys():
                     below = "".join(f"{name}/" for name in names[len(names) - level :])

@@ -10,7 +10,7 @@ from saga_overlay_backends.fsspec._backups import Backups
 from saga_overlay_backends.fsspec._content import Stored
 from saga_overlay_backends.fsspec._memo import Memo, Saved, batch_of
 from saga_overlay_backends.fsspec._reads import Reader, Seen
-from saga_overlay_backends.fsspec._remote import SMALL, Trail
+from saga_overlay_backends.fsspec._remote import SMALL, WriteStatus
 from saga_overlay_backends.fsspec._state import State
 
 
@@ -20,7 +20,7 @@ class Judge:
     reader: Reader
     backups: Backups
     #: By slot: what became of each write that this process sent, and the version that it made.
-    trails: dict[int, Trail] = field(default_factory=dict)
+    writes: dict[int, WriteStatus] = field(default_factory=dict)
     versions: dict[int, str] = field(default_factory=dict)
 
     def look(self, path: str) -> Seen | None:
@@ -36,7 +36,7 @@ class Judge:
     @functools.cached_property
     def _is_copied(self) -> bool:
         """Tools that copy a bucket often drop the metadata. Then content is all there is."""
-        return not self.trails and self.state.journal().copied
+        return not self.writes and self.state.journal().copied
 
     def digest(self, path: str, seen: Seen) -> str:
         return seen.sha256 or Stored(self.state.remote, path, seen.stat).sha256()
@@ -49,7 +49,7 @@ class Judge:
         if seen is None or seen.stat.kind is not Kind.FILE:
             return False
         stat = seen.stat
-        if remote.adapter.versioned and self.versions.get(operation.slot, "") == stat.version != "":
+        if remote.driver.versioned and self.versions.get(operation.slot, "") == stat.version != "":
             return True
         start = operation.before.size if operation.action is Action.APPEND else 0
         if stat.size != start + after.size:
@@ -67,7 +67,7 @@ class Judge:
         """Whether an object has the content of a displaced version. ``None`` stands for no file."""
         if saved is None or seen is None or seen.stat.kind is not Kind.FILE:
             return saved is None and (seen is None or seen.stat.kind is Kind.DIRECTORY)
-        if self.state.remote.adapter.versioned and seen.stat.version == saved.version != "":
+        if self.state.remote.driver.versioned and seen.stat.version == saved.version != "":
             return True
         return seen.stat.size == saved.size and self.digest(path, seen) == self.backups.sha256(
             saved

@@ -18,8 +18,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from saga_overlay.backend import SagaError, StorageError
-from saga_overlay_backends.fsspec._adapters import wire
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, RequestError
+from saga_overlay_backends.fsspec._drivers import wire
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, RequestError
 from saga_overlay_backends.fsspec._remote import UnmetError
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import OPEN, State, parse_name
@@ -28,27 +28,27 @@ _RENEWALS_PER_LEASE: Final = 5
 _NUMBERS_PER_EPOCH: Final = 10**9
 #: The longest wait that a record can ask for, in seconds.
 LONGEST: Final = 86_400.0
-#: A record of fewer bytes has no room for any field of a tenure, so a listing shows it as held.
+#: A record of fewer bytes has no room for any field of its state, so a listing shows it as held.
 BARE: Final = 130
 
 #: The leases of this process, by server, location and transaction. They are known to be live.
 held: dict[tuple[str, str, str], Lease] = {}
 os.register_at_fork(after_in_child=held.clear)
 #: By the same and the epoch: what it could not tell the store as it let go of a lease, and when.
-unreported: OrderedDict[tuple[str, str, str, int], tuple[Tenure, float]] = OrderedDict()
+unreported: OrderedDict[tuple[str, str, str, int], tuple[LeaseState, float]] = OrderedDict()
 _UNREPORTED: Final = 100_000
 
 
-class Tenure(Struct, frozen=True, kw_only=True):
+class LeaseState(Struct, frozen=True, kw_only=True):
     """The payload of an owner record."""
 
     released: bool = False
     #: With ``released``: the seconds for which a write of the transaction could still arrive.
     grace: Annotated[float, Meta(ge=0, le=LONGEST)] = 0.0
     #: An earlier holder never let go, so it may only be paused.
-    haunted: bool = False
+    has_zombie: bool = msgspec.field(default=False, name="haunted")
     #: With ``released``: it was detached, and expires then.
-    rests_until: int = 0
+    detached_until: int = msgspec.field(default=0, name="rests_until")
 
 
 class TakenOverError(StorageError):
@@ -58,18 +58,18 @@ class TakenOverError(StorageError):
 class Lease:
     """Each holder has a number, its epoch, which it wins by creating the record of that name."""
 
-    def __init__(self, state: State, *, haunted: bool = False) -> None:
+    def __init__(self, state: State, *, has_zombie: bool = False) -> None:
         self._state = state
-        self.haunted = haunted
+        self.has_zombie = has_zombie
         self.lost = False
         #: The records that this holder made, or may have made, oldest first.
         self.keys: list[str] = []
         #: The claims that it has sent, by key.
         self.claims: dict[str, bytes] = {}
         #: Says whether the store shows any other sign of a takeover.
-        self.usurped: Callable[[], bool] = lambda: False
+        self.is_taken_over: Callable[[], bool] = lambda: False
         #: Done after each renewal.
-        self.chores: Callable[[], None] = lambda: None
+        self.after_renewal: Callable[[], None] = lambda: None
         self._epoch: int | None = None
         self._until = 0.0
         self._throttled = False
@@ -95,7 +95,7 @@ class Lease:
         sent, key = now(), self._state.owner(0)
         self.keys.append(key)
         held[self._name()] = self
-        self._state.remote.together(lambda: self._state.put(key, self._seal(key)), alongside)
+        self._state.remote.together(lambda: self._state.put(key, self._encode(key)), alongside)
         self._start(0, sent)
 
     def take(self, epoch: int, *, after: str | None = None) -> list[str] | None:
@@ -103,7 +103,7 @@ class Lease:
         state, key = self._state, self._state.owner(epoch)
         # After a failure the same bytes are sent again, in case the first copy landed.
         if self._bid is None or self._bid[0] != key:
-            self._bid = key, self._seal(key), now()
+            self._bid = key, self._encode(key), now()
             self.keys.append(key)
         _, data, sent = self._bid
         try:
@@ -152,27 +152,29 @@ class Lease:
         if self.keys and held.get(name := self._name()) is self:
             del held[name]
 
-    def release(self, *, grace: float, rests_until: int) -> None:
+    def release(self, *, grace: float, detached_until: int) -> None:
         """Spare the next holder the wait. If the store cannot be told, only this process knows."""
         self.stop()
         self._until = 0.0
         if not self.keys or self.lost:
             return
-        tenure = Tenure(released=True, grace=grace, haunted=self.haunted, rests_until=rests_until)
-        since, told = now(), self._epoch is not None and self._rewrite(tenure, lambda: True)
+        lease_state = LeaseState(
+            released=True, grace=grace, has_zombie=self.has_zombie, detached_until=detached_until
+        )
+        since, told = now(), self._epoch is not None and self._rewrite(lease_state, lambda: True)
         if not told and self._throttled:
             time.sleep(1)  # GCS takes one write to a name in a second.
-            told = self._rewrite(tenure, lambda: True)
+            told = self._rewrite(lease_state, lambda: True)
         if not told:
             # If it never heard that it had the lease, its claim may be there with or without it.
             for epoch in [-1, 0] if self._epoch is None else [self._epoch]:
-                unreported[*self._name(), epoch] = tenure, since
+                unreported[*self._name(), epoch] = lease_state, since
             while len(unreported) > _UNREPORTED:
                 unreported.popitem(last=False)
 
     def _win_back(self, epoch: int) -> bool:
         before = self._state.owner(epoch)
-        return not self.usurped() and self.take(epoch + 1, after=before) is not None
+        return not self.is_taken_over() and self.take(epoch + 1, after=before) is not None
 
     def _start(self, epoch: int, sent: float) -> None:
         first, self._epoch, self._until = self._epoch is None, epoch, sent + self._state.lease
@@ -191,29 +193,36 @@ class Lease:
                 self.ensure()
                 sent = now()
                 # A reply that comes too late may be to a renewal that landed too late.
-                if self._rewrite(Tenure(haunted=self.haunted), self.holds) and self.holds():
+                if (
+                    self._rewrite(LeaseState(has_zombie=self.has_zombie), self.holds)
+                    and self.holds()
+                ):
                     self._until, pause = sent + self._state.lease, interval
-                    self.chores()
+                    self.after_renewal()
 
-    def _rewrite(self, tenure: Tenure, allowed: Callable[[], bool]) -> bool:
+    def _rewrite(self, lease_state: LeaseState, allowed: Callable[[], bool]) -> bool:
         assert self._epoch is not None
         state, key = self._state, self._state.owner(self._epoch)
         try:
             # One dead connection must leave time for another try.
             with wire.attempt(allowed, timeout=state.lease / 2):
-                state.remote.adapter.put(key, self._seal(key, tenure), PLAIN, None, state.scratch)
+                state.remote.driver.put(
+                    key, self._encode(key, lease_state), PLAIN, None, state.scratch
+                )
         except RequestError as error:
             self._throttled = error.status == 429
             return False
         return True
 
-    def _seal(self, key: str, tenure: Tenure | None = None) -> bytes:
-        tenure = tenure or Tenure(haunted=self.haunted)
-        return self._state.seal(key, b"{}" if tenure == Tenure() else msgspec.json.encode(tenure))
+    def _encode(self, key: str, lease_state: LeaseState | None = None) -> bytes:
+        lease_state = lease_state or LeaseState(has_zombie=self.has_zombie)
+        return self._state.wrap(
+            key, b"{}" if lease_state == LeaseState() else msgspec.json.encode(lease_state)
+        )
 
     def _name(self) -> tuple[str, str, str]:
         remote = self._state.remote
-        return remote.adapter.server, remote.location, self._state.id
+        return remote.driver.server, remote.location, self._state.id
 
 
 def _epoch(key: str) -> int:

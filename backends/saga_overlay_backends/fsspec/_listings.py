@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Final
 
 from saga_overlay.backend import Kind, ancestors, is_reserved, is_valid, is_within, one_level
-from saga_overlay_backends.fsspec._adapters.base import Skip, Stat
+from saga_overlay_backends.fsspec._drivers.base import Skip, Stat
 from saga_overlay_backends.fsspec._remote import Remote
 
 #: From this many paths on, a listing is tried in place of a request for each.
@@ -28,7 +28,7 @@ _look = ContextVar("look", default=None)
 class Listings:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
-        self._flat = not remote.adapter.directories
+        self._flat = not remote.driver.directories
 
     @contextlib.contextmanager
     def one_look(self) -> Iterator[dict[str, dict[str, Stat]]]:
@@ -45,7 +45,7 @@ class Listings:
         if (known := self._known(prefix)) is not None:
             return known, True
         keys, whole = self._remote.some(prefix, most, skip)
-        if skip is one_level and self._remote.adapter.lists_hollows:
+        if skip is one_level and self._remote.driver.lists_hollows:
             folders = [key for key, stat in keys.items() if stat.kind is Kind.DIRECTORY]
             filled = self._remote.each(lambda key: self._remote.some(f"{key}/", 1)[0], folders)
             for key in [key for key, some in zip(folders, filled, strict=True) if not some]:
@@ -109,7 +109,7 @@ class Listings:
     def _made(self) -> dict[str, dict[str, Stat]] | None:
         """Only a bucket's listing is whole whatever it was told to skip."""
         look = _look.get()
-        return look[1] if look and look[0] is self and self._remote.adapter.versioned else None
+        return look[1] if look and look[0] is self and self._remote.driver.versioned else None
 
     def _known(self, prefix: str) -> dict[str, Stat] | None:
         for start, keys in list((self._made() or {}).items()):

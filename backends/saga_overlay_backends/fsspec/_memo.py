@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from saga_overlay.backend import JournalError, Operation
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes, Stat
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, Attributes, Stat
 
 #: The key of user metadata that says which operation wrote an object.
 NONCE: Final = "saganonce"

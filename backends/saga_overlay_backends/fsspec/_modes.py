@@ -7,8 +7,8 @@ import functools
 import os
 
 from saga_overlay.backend import STATE_DIRECTORY, Staging, StorageError, ancestors
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, Attributes
-from saga_overlay_backends.fsspec._adapters.generic import Generic, owners
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, Attributes
+from saga_overlay_backends.fsspec._drivers.generic import Generic, owners
 from saga_overlay_backends.fsspec._remote import Remote
 
 
@@ -20,10 +20,10 @@ class Modes:
         self._directory = functools.cache(functools.partial(_attributes, remote))
 
     def check_writable(self, item: Staging) -> None:
-        adapter, path = self._remote.adapter, item.like
-        if path is None or item.force or not isinstance(adapter, Generic):
+        driver, path = self._remote.driver, item.like
+        if path is None or item.force or not isinstance(driver, Generic):
             return
-        if not self._remote.repeat("check", path, lambda: adapter.is_writable(path)):
+        if not self._remote.repeat("check", path, lambda: driver.is_writable(path)):
             raise StorageError(
                 f"cannot write to {path!r}: {os.strerror(errno.EACCES)}; make it writable, "
                 "or delete it first"
@@ -31,7 +31,7 @@ class Modes:
 
     def of_file(self, item: Staging, old: int | None) -> int | None:
         """The mode to write it with. ``None`` leaves that to the server."""
-        if not self._remote.adapter.directories:
+        if not self._remote.driver.directories:
             return None
         if old is None:
             if item.mode is None and not (item.executable or item.restricts):

@@ -32,7 +32,7 @@ class Neighbourhood:
     def __init__(self, remote: Remote, listings: Listings) -> None:
         self._remote = remote
         self._listings = listings
-        levels = range(1, remote.adapter.depth + 1)
+        levels = range(1, remote.driver.depth + 1)
         self._above = ["/".join([_ABOVE] * level) for level in levels]
         self._flagged: set[str] = set()
 
@@ -45,10 +45,10 @@ class Neighbourhood:
         return self._stores([*self._above, *sorted(directories)])
 
     def meet(
-        self, directories: Collection[str], wear_badge: Callable[[], object], *, flagged: bool
+        self, directories: Collection[str], make_store_id: Callable[[], object], *, flagged: bool
     ) -> list[str]:
         """For a writer. Each store that is left out will find this one."""
-        plain = self._plain(wear_badge)
+        plain = self._plain(make_store_id)
         unknown = [
             path for path in (*self._above, *sorted(directories)) if flagged or path not in plain
         ]
@@ -62,13 +62,13 @@ class Neighbourhood:
             self._flagged.add(path)
         return stores
 
-    def _plain(self, wear_badge: Callable[[], object]) -> set[str]:
+    def _plain(self, make_store_id: Callable[[], object]) -> set[str]:
         """The directories that are known to be no stores."""
-        adapter = self._remote.adapter
-        known: dict[object, tuple[float, set[str]]] = adapter.memory.setdefault(FLAG, {})
-        until, plain = known.get(key := (adapter.server, adapter.root), (0.0, set()))
+        driver = self._remote.driver
+        known: dict[object, tuple[float, set[str]]] = driver.memory.setdefault(FLAG, {})
+        until, plain = known.get(key := (driver.server, driver.root), (0.0, set()))
         if now() >= until or len(plain) > _REMEMBERED:
-            wear_badge()
+            make_store_id()
             for other, (expiry, _) in list(known.items()):
                 if now() >= expiry:
                     known.pop(other, None)
@@ -83,7 +83,7 @@ class Neighbourhood:
             if (key := f"{path}/{STATE_DIRECTORY}") in listed:
                 return (found := listed[key]) is not None and found.kind is Kind.DIRECTORY
             try:
-                if self._remote.adapter.directories and path not in self._above:
+                if self._remote.driver.directories and path not in self._above:
                     # From this root, so that no link leads to another's.
                     return (
                         state := self._remote.head(key)
@@ -97,7 +97,7 @@ class Neighbourhood:
 
 
 def _has_state(remote: Remote, *, enclosing: bool) -> bool:
-    if not remote.adapter.directories:
+    if not remote.driver.directories:
         return bool(remote.some(f"{STATE_DIRECTORY}/", 1)[0])
     if (state := remote.head(STATE_DIRECTORY)) is None or state.kind is not Kind.DIRECTORY:
         return False

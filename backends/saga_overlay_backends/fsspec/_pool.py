@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from saga_overlay.backend import Pools
-from saga_overlay_backends.fsspec._adapters import wire
+from saga_overlay_backends.fsspec._drivers import wire
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

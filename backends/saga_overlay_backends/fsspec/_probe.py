@@ -13,9 +13,15 @@ import msgspec
 from msgspec import Struct
 
 from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, SagaError, StorageError
-from saga_overlay_backends.fsspec._adapters.base import VACANT, Attributes, Stat, Upload
+from saga_overlay_backends.fsspec._drivers.base import VACANT, Attributes, Stat, Upload
 from saga_overlay_backends.fsspec._memo import NONCE
-from saga_overlay_backends.fsspec._remote import Features, RejectedError, Remote, Trail, UnmetError
+from saga_overlay_backends.fsspec._remote import (
+    Features,
+    RejectedError,
+    Remote,
+    UnmetError,
+    WriteStatus,
+)
 
 _FORMAT: Final = 2
 #: Seconds for which a result is believed. Servers get upgraded, and replaced.
@@ -37,15 +43,15 @@ class _Result(Struct, frozen=True, kw_only=True):
 
 def features(remote: Remote, *, fresh: bool = False) -> Features:
     """From this process's memory, or else from the store, or else from a probe."""
-    adapter = remote.adapter
-    server = remote.repeat("open", "", lambda: adapter.server)
+    driver = remote.driver
+    server = remote.repeat("open", "", lambda: driver.server)
     key = f"{_FOLDER}{hashlib.sha256(server.encode()).hexdigest()[:16]}-{_FORMAT}.json"
-    result: _Result | None = None if fresh else adapter.memory.get(key)
+    result: _Result | None = None if fresh else driver.memory.get(key)
     if not (fresh or (result and result.usable)) and (found := remote.get(key)):
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
             result = msgspec.json.decode(found[1], type=_Result)
     if not (result and result.usable):
-        adapter.backslashes = True
+        driver.backslashes = True
         for _ in range(_TRIES):
             probe = _Probe(remote)
             result = _Result(time=time.time(), features=probe.run())
@@ -56,34 +62,34 @@ def features(remote: Remote, *, fresh: bool = False) -> Features:
             raise StorageError(
                 f"cannot probe {remote.location!r}: requests keep getting lost; check the network"
             )
-        adapter.atomic = result.features.atomic
+        driver.atomic = result.features.atomic
         # A refusal may be due to this client's own settings, and must not weaken other clients.
         if not result.features.refused:
             with contextlib.suppress(SagaError):  # Many may be storing theirs at once.
                 probe.put(key, None, msgspec.json.encode(result))
-    adapter.memory[key], adapter.atomic = result, result.features.atomic
-    adapter.backslashes = result.features.backslashes
-    adapter.traits = result.features.traits
+    driver.memory[key], driver.atomic = result, result.features.atomic
+    driver.backslashes = result.features.backslashes
+    driver.traits = result.features.traits
     return result.features
 
 
 def ignores_case(remote: Remote) -> bool:
     """Only a server with real directories can, such as a Mac that is reached over SFTP."""
-    adapter = remote.adapter
-    if not adapter.directories or "://" in adapter.root:
+    driver = remote.driver
+    if not driver.directories or "://" in driver.root:
         return False
-    if (known := adapter.memory.get(key := f"case {adapter.server}")) is not None:
+    if (known := driver.memory.get(key := f"case {driver.server}")) is not None:
         return bool(known)
     with contextlib.suppress(RejectedError):
         if remote.head(STATE_DIRECTORY) is not None:
-            adapter.memory[key] = remote.head(STATE_DIRECTORY.upper()) is not None
-    return bool(adapter.memory.get(key))
+            driver.memory[key] = remote.head(STATE_DIRECTORY.upper()) is not None
+    return bool(driver.memory.get(key))
 
 
 class _Probe:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
-        self._adapter = remote.adapter
+        self._driver = remote.driver
         # Named like a transaction, so that gc finds what a crash leaves.
         self._stem = f"{_FOLDER}{time.time_ns() // 1000:014x}{secrets.token_hex(5)}."
         self._found: dict[str, bool] = {}
@@ -95,7 +101,7 @@ class _Probe:
 
     def run(self) -> Features:
         try:
-            if self._adapter.versioned:
+            if self._driver.versioned:
                 self._remote.together(
                     self._try_writes,
                     self._try_deletes,
@@ -117,7 +123,7 @@ class _Probe:
             deletes=found("delete", False),
             metadata=found("metadata", False),
             joins=found("join", False),
-            atomic=found("rename", self._adapter.versioned),
+            atomic=found("rename", self._driver.versioned),
             backslashes=found("backslash", True),
             refused=tuple(sorted(self._refused)),
             notes=tuple(sorted(self._notes)),
@@ -127,7 +133,7 @@ class _Probe:
         data = data or secrets.token_hex(8).encode()
         attributes, scratch = Attributes(metadata={NONCE: "probe"}), self._stem
         return self._write(
-            key, data, lambda: self._adapter.put(key, data, attributes, expect, scratch)
+            key, data, lambda: self._driver.put(key, data, attributes, expect, scratch)
         )
 
     def _try_writes(self) -> None:
@@ -153,7 +159,7 @@ class _Probe:
 
     def _explore(self) -> None:
         key = self._stem + "traits"
-        self._traits = tuple(self._remote.repeat("probe", key, lambda: self._adapter.explore(key)))
+        self._traits = tuple(self._remote.repeat("probe", key, lambda: self._driver.explore(key)))
 
     def _try_deletes(self) -> None:
         key = self._stem + "delete"
@@ -162,7 +168,7 @@ class _Probe:
         def delete(expect: str) -> None:
             self._send(
                 key,
-                lambda: self._adapter.delete(key, expect) or "",
+                lambda: self._driver.delete(key, expect) or "",
                 lambda: None if self._remote.head(key) else Stat(),
             )
 
@@ -177,7 +183,7 @@ class _Probe:
         def upload(expect: str | None, fill: Callable[[Upload], object] | None = None) -> str:
             remote = self._remote
             started = remote.repeat(
-                "write", key, lambda: self._adapter.start(key, Attributes(), self._stem)
+                "write", key, lambda: self._driver.start(key, Attributes(), self._stem)
             )
             try:
                 remote.repeat("write", key, lambda: fill(started) if fill else started.add(0, data))
@@ -188,7 +194,7 @@ class _Probe:
             finally:
                 if (token := started.token) is not None:
                     with contextlib.suppress(SagaError):
-                        remote.repeat("clean up", key, lambda: self._adapter.abandon(key, token))
+                        remote.repeat("clean up", key, lambda: self._driver.abandon(key, token))
 
         for name, expect in [("create in parts", VACANT), ("swap in parts", stale)]:
             self._refuses(name, "a condition on a large upload", lambda: upload(expect))  # noqa: B023
@@ -218,17 +224,17 @@ class _Probe:
             )
 
     def _try_renames(self) -> None:
-        key, renames = self._stem + "write", self._adapter.atomic
+        key, renames = self._stem + "write", self._driver.atomic
         try:
             self.put(key, None)
             self.put(key, None)
         except SagaError:
             if not renames:
                 raise
-            self._adapter.atomic = renames = False
+            self._driver.atomic = renames = False
             self.put(key, None)
         self._record("rename", renames, "It cannot rename one file over another.")
-        if renames and self._adapter.displaces:
+        if renames and self._driver.displaces:
             self._refuses(
                 "create", "a rename only if the name is free", lambda: self.put(key, VACANT)
             )
@@ -244,11 +250,11 @@ class _Probe:
         return self._send(key, request, landed)
 
     def _send(self, key: str, request: Callable[[], str], landed: Callable[[], Stat | None]) -> str:
-        trail = Trail()
+        write_status = WriteStatus()
         try:
-            return self._remote.write(key, request, landed, trail=trail)
+            return self._remote.write(key, request, landed, write_status=write_status)
         finally:
-            if trail.flying:
+            if write_status.in_flight:
                 self.disturbed = True
 
     def _refuses(self, name: str, what: str, request: Callable[[], object]) -> None:

@@ -20,8 +20,8 @@ from saga_overlay.backend import (
     Tick,
     temporary_file,
 )
-from saga_overlay_backends.fsspec._adapters.base import Stat
 from saga_overlay_backends.fsspec._content import Stored
+from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._index import Index
 from saga_overlay_backends.fsspec._listings import IMPLIED, MANY, Listings
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
@@ -48,7 +48,7 @@ class Reader:
 
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
-        self._flat = not remote.adapter.directories
+        self._flat = not remote.driver.directories
         self.listings = Listings(remote)
         self.index = Index(remote)
         self._cache: OrderedDict[str, Seen] = OrderedDict()
@@ -63,7 +63,7 @@ class Reader:
         tick: Tick,
     ) -> dict[str, Entry]:
         listed = self.listings.survey(list(paths), shallow=hash_up_to < 0)
-        versioned, few = self._remote.adapter.versioned, len(paths) < MANY
+        versioned, few = self._remote.driver.versioned, len(paths) < MANY
         # A base is fetched for its backup anyway.
         indexed = versioned and hash_up_to == math.inf
         if indexed:
@@ -161,7 +161,7 @@ class Reader:
             seen = self.fetch(key, SMALL)
         if seen is None or (seen.stat.attributes is not None and seen.time >= since):
             return seen
-        stat = self._remote.head(key) if self._remote.adapter.versioned else None
+        stat = self._remote.head(key) if self._remote.driver.versioned else None
         if stat is not None and stat.version == seen.stat.version:
             return Seen(stat, seen.sha256, seen.data)
         seen = self.fetch(key, SMALL)
@@ -220,7 +220,7 @@ class Reader:
     def _note(self, key: str, stat: Stat) -> Seen:
         """Take in a look that fetched no content."""
         old = self._cache.get(key)
-        if old is None or old.stat.version != stat.version or not self._remote.adapter.versioned:
+        if old is None or old.stat.version != stat.version or not self._remote.driver.versioned:
             return self._keep(key, Seen(stat))
         return old if stat.attributes is None else self._keep(key, Seen(stat, old.sha256, old.data))
 

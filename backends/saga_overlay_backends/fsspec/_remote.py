@@ -12,13 +12,13 @@ from typing import Final, Protocol, TypeVar
 from msgspec import Struct
 
 from saga_overlay.backend import InvalidInputError, NotFoundError, RefusedError, StorageError
-from saga_overlay_backends.fsspec._adapters import wire
-from saga_overlay_backends.fsspec._adapters.base import (
+from saga_overlay_backends.fsspec._drivers import wire
+from saga_overlay_backends.fsspec._drivers.base import (
     BAD_INPUT,
     NO_BUCKET,
     REFUSED,
     UNMET,
-    Adapter,
+    Driver,
     RequestError,
     Skip,
     Stat,
@@ -77,13 +77,13 @@ class RejectedError(RefusedError):
 
 
 @dataclass
-class Trail:
+class WriteStatus:
     """What became of one write, as far as its sender can know."""
 
     #: It did take effect, or it may have.
     effect: bool = False
     #: Copies of it that were never answered, and may yet arrive.
-    flying: int = 0
+    in_flight: int = 0
     #: When its latest copy left.
     sent_at: float = 0.0
     #: The lease ran out while it was under way.
@@ -92,17 +92,17 @@ class Trail:
 
 class Remote:
     def __init__(
-        self, adapter: Adapter, location: str, scrub: Callable[[str], str], patience: float
+        self, driver: Driver, location: str, scrub: Callable[[str], str], patience: float
     ) -> None:
         """``patience`` is the seconds of an outage that it sits out."""
-        self.adapter = adapter
+        self.driver = driver
         self.location = location
         self.features = Features()
         self._scrub = scrub
         self._buffers = threading.BoundedSemaphore(4)
         #: The keys that were found for the names of backups.
         self.hidden: dict[str, str] = {}
-        self.link = Link(patience, adapter.memory)
+        self.link = Link(patience, driver.memory)
 
     def at(self, path: str) -> Remote:
         """The same storage from another root, which is below this one or at ``..``."""
@@ -110,14 +110,14 @@ class Remote:
         for name in path.split("/"):
             location = location.rpartition("/")[0] if name == ".." else f"{location}/{name}"
         other = copy.copy(self)
-        other.adapter, other.location, other.hidden = self.adapter.at(path), location, {}
+        other.driver, other.location, other.hidden = self.driver.at(path), location, {}
         return other
 
     def url(self, key: str) -> str:
         return f"{self.location.removesuffix('/')}/{key}"
 
     def each(self, work: Callable[[_T], _R], items: Sequence[_T], width: int = 0) -> list[_R]:
-        return fan_out(work, items, width or self.adapter.width, self.location)
+        return fan_out(work, items, width or self.driver.width, self.location)
 
     def together(self, *calls: Callable[[], object]) -> None:
         self.each(lambda call: call(), calls)
@@ -127,7 +127,7 @@ class Remote:
         return self._buffers if size > SMALL else contextlib.nullcontext()
 
     def head(self, key: str) -> Stat | None:
-        return self.repeat("read", key, lambda: self.adapter.head(key))
+        return self.repeat("read", key, lambda: self.driver.head(key))
 
     def describe(self, key: str, stat: Stat | None) -> Stat | None:
         """With all of its attributes. It may be of a later version."""
@@ -135,17 +135,17 @@ class Remote:
             stat = self.head(key)
         if (partial := stat) is None or partial.complete:
             return stat
-        return self.repeat("read", key, lambda: self.adapter.describe(key, partial))
+        return self.repeat("read", key, lambda: self.driver.describe(key, partial))
 
     def get(self, key: str, start: int = 0, end: int = SMALL) -> tuple[Stat, bytes] | None:
         def request() -> tuple[Stat, bytes] | None:
             try:
-                return self.adapter.get(key, start, end)
+                return self.driver.get(key, start, end)
             except RequestError as error:
                 if error.status != 416:
                     raise
             # There is nothing in the range, as with any range of an empty object.
-            if (stat := self.adapter.head(key)) and stat.size > start:
+            if (stat := self.driver.head(key)) and stat.size > start:
                 raise RequestError(503, "it changed while it was read")
             return stat and (stat, b"")
 
@@ -164,7 +164,7 @@ class Remote:
         token: str | None = None
 
         def page() -> tuple[dict[str, Stat], str | None]:
-            return self.adapter.page(prefix, min(1000, most or 1000), token, skip)
+            return self.driver.page(prefix, min(1000, most or 1000), token, skip)
 
         while True:
             keys, token = self.repeat("list", prefix, page)
@@ -177,9 +177,9 @@ class Remote:
 
     def discard(self, keys: Sequence[str]) -> None:
         """Delete private objects, in any order."""
-        size = self.adapter.deletable
+        size = self.driver.deletable
         self.each(
-            lambda some: self.repeat("delete", some[0], lambda: self.adapter.delete_all(some)),
+            lambda some: self.repeat("delete", some[0], lambda: self.driver.delete_all(some)),
             [keys[start : start + size] for start in range(0, len(keys), size)],
         )
 
@@ -202,7 +202,7 @@ class Remote:
         landed: Callable[[], Stat | None],
         *,
         fence: Fence | None = None,
-        trail: Trail | None = None,
+        write_status: WriteStatus | None = None,
         verb: str = "write",
         unchanged: Callable[[], bool] = lambda: True,
     ) -> str:
@@ -213,7 +213,7 @@ class Remote:
         Raises :class:`UnmetError` for a rival's write, and :class:`RefusedError` only if nothing
         can have been written.
         """
-        trail, again = trail or Trail(), self.link.retries()
+        write_status, again = write_status or WriteStatus(), self.link.retries()
         while True:
             if fence is not None:
                 fence.ensure()
@@ -221,33 +221,39 @@ class Remote:
             with wire.attempt(fence.holds if fence else lambda: True) as attempt:
                 try:
                     version = self.link.send(request)
-                    trail.effect = True
+                    write_status.effect = True
                     return version
                 except RequestError as error:
                     failure = error
                 finally:
-                    trail.flying += max(attempt.sent - attempt.answered, 0)
-                    trail.sent_at = began if attempt.sent or not attempt.watched else trail.sent_at
-                    trail.late |= bool(attempt.sent and fence and not fence.holds())
+                    write_status.in_flight += max(attempt.sent - attempt.answered, 0)
+                    write_status.sent_at = (
+                        began if attempt.sent or not attempt.watched else write_status.sent_at
+                    )
+                    write_status.late |= bool(attempt.sent and fence and not fence.holds())
             status = failure.status
             # A reply can break off after its head, while the server is still at work.
             cut_off = status is None and 0 < attempt.sent == attempt.answered
-            trail.flying += cut_off or (not attempt.watched and status in (502, 504))
+            write_status.in_flight += cut_off or (not attempt.watched and status in (502, 504))
             broke = (status or 0) >= 500
-            doubtful = trail.effect or bool(trail.flying) or broke or status == 409
+            doubtful = write_status.effect or bool(write_status.in_flight) or broke or status == 409
             if doubtful or status == UNMET:
-                earlier, trail.effect = trail.effect, doubtful
+                earlier, write_status.effect = write_status.effect, doubtful
                 if (stat := landed()) is not None and (doubtful or attempt.sent):
-                    trail.effect = True
-                    trail.flying -= bool(trail.flying) and not broke and status != 409
+                    write_status.effect = True
+                    write_status.in_flight -= (
+                        bool(write_status.in_flight) and not broke and status != 409
+                    )
                     return stat.version
                 # It may have landed, and been overwritten since.
-                trail.effect = earlier or bool(trail.flying) or (broke and not unchanged())
+                write_status.effect = (
+                    earlier or bool(write_status.in_flight) or (broke and not unchanged())
+                )
             if failure.status == UNMET:
                 raise UnmetError(key)
             if not again(failure):
                 break
-        raise self._explain(verb, key, failure, certain=not trail.effect)
+        raise self._explain(verb, key, failure, certain=not write_status.effect)
 
     def _explain(self, verb: str, key: str, failure: RequestError, *, certain: bool) -> Exception:
         cause = self._scrub(str(failure))
@@ -261,7 +267,7 @@ class Remote:
                 f"cannot {verb} {self.url(key)!r}: {cause}; check the URL and the storage options"
             )
         if failure.status == 401:
-            self.adapter.memory[REFUSED] = True
+            self.driver.memory[REFUSED] = True
         advice = failure.advice or _ADVICE.get(failure.status, "check the storage and try again")
         message = f"cannot {verb} {self.url(key)!r}: {cause}; {advice}"
         if not certain:

@@ -33,7 +33,7 @@ from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
 from saga_overlay_backends.fsspec._marks import Marker
 from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader
-from saga_overlay_backends.fsspec._remote import Trail, UnmetError
+from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import (
     ARTIFACTS,
@@ -74,47 +74,51 @@ class RemoteSession(Session):
         #: A claim of its own is known to be in the store.
         self._claimed = False
         #: Claims of which a copy may yet arrive, after they were withdrawn.
-        self._ghosts: list[str] = []
+        self._late_claims: list[str] = []
         self._next_record: int | None = None if adopted else 0
-        self._proposals: dict[int, tuple[Verdict, bytes, Trail]] = {}
+        self._proposals: dict[int, tuple[Verdict, bytes, WriteStatus]] = {}
         self._verdicts: dict[int, Verdict] = {}
         self._ended = False
-        self._rests_until = 0
+        self._detached_until = 0
         self._marked = False
         self._succeeded: bool | None = None
         self._succession = threading.Lock()
         if not adopted:
-            self.carry_on(())
+            self.resume(())
 
-    def carry_on(self, operations: Sequence[Operation]) -> None:
+    def resume(self, operations: Sequence[Operation]) -> None:
         self._owner = True
-        self._lease.usurped = self._has_foreign_verdict
-        self._lease.chores = self._lay_ghosts
+        self._lease.is_taken_over = self._has_foreign_verdict
+        self._lease.after_renewal = self._remove_late_claims
         self._forward.remember(operations)
-        self._judge.trails.update((operation.slot, Trail(effect=True)) for operation in operations)
+        self._judge.writes.update(
+            (operation.slot, WriteStatus(effect=True)) for operation in operations
+        )
 
     @property
-    def haunted(self) -> bool:
-        return self._lease.haunted
+    def has_zombie(self) -> bool:
+        return self._lease.has_zombie
 
-    def rest(self, until: int) -> None:
-        self._rests_until = until
+    def detach(self, until: int) -> None:
+        self._detached_until = until
 
-    def await_stragglers(self, until: float) -> None:
+    def allow_for_late_writes(self, until: float) -> None:
         self._writer.quiet_at = until
 
     def claim(self, record: bytes) -> None:
-        state, lease, trail = self._state, self._lease, Trail()
+        state, lease, write_status = self._state, self._lease, WriteStatus()
         self._claims.append(key := state.claim(next(self._claim_numbers)))
         lease.claims[key] = record
         try:
             if lease.keys:
-                state.put(key, state.seal(key, record), fence=lease, trail=trail)
+                state.put(key, state.wrap(key, record), fence=lease, write_status=write_status)
             else:
-                lease.begin(lambda: state.put(key, state.seal(key, record), trail=trail))
+                lease.begin(
+                    lambda: state.put(key, state.wrap(key, record), write_status=write_status)
+                )
         finally:
-            if trail.flying:
-                self._ghosts.append(key)
+            if write_status.in_flight:
+                self._late_claims.append(key)
         self._claimed = True
         if len(self._claims) == 1:
             self._forward.claimed_at = now()
@@ -127,7 +131,7 @@ class RemoteSession(Session):
     def disclaim(self, record: bytes, operations: Sequence[Operation]) -> None:
         self._writer.wait_for_quiet()
         self._leave_marks(operations)
-        self._spare_for_sleeper(operations)
+        self._spare_for_zombie(operations)
         self.claim(record)
 
     def create_slot(self, slot: int, path: str) -> BinaryIO:
@@ -166,10 +170,12 @@ class RemoteSession(Session):
             return verdict
         key = self._state.verdict(round)
         if earlier is None or earlier[0] is not verdict:
-            self._proposals[round] = verdict, self._state.seal(key, verdict.encode()), Trail()
-        _, data, trail = self._proposals[round]
+            self._proposals[round] = verdict, self._state.wrap(key, verdict.encode()), WriteStatus()
+        _, data, write_status = self._proposals[round]
         try:
-            self._remote.together(lambda: self._write_verdict(round, data, trail), self._mark_early)
+            self._remote.together(
+                lambda: self._write_verdict(round, data, write_status), self._mark_early
+            )
         except TakenOverError:
             if not self._owner:
                 raise
@@ -177,7 +183,7 @@ class RemoteSession(Session):
         except UnmetError:
             verdict = self._standing(round)
         except RefusedError as error:
-            raise StorageError(str(error)) if trail.effect else error from None
+            raise StorageError(str(error)) if write_status.effect else error from None
         self._verdicts[round] = verdict
         return verdict
 
@@ -188,12 +194,14 @@ class RemoteSession(Session):
         self._remote.each(work, operations)
 
     def observe(self, operation: Operation) -> Observation:
-        trail = self._judge.trails.get(operation.slot)
-        if self._owner and not (trail and trail.effect):
+        write_status = self._judge.writes.get(operation.slot)
+        if self._owner and not (write_status and write_status.effect):
             return Observation(landed=False)
         if self._is_succeeded(or_disclaimed=True):
             # The successor has undone all but what was on its way out when this process paused.
-            late = (trail and trail.late) or operation.path in self._backward.restored_late
+            late = (
+                write_status and write_status.late
+            ) or operation.path in self._backward.restored_late
             return self._backward.observe_late(operation) if late else Observation(landed=False)
         return self._backward.observe(operation)
 
@@ -228,7 +236,7 @@ class RemoteSession(Session):
         self._leave_marks(operations)
         # A lease or a claim that arrived after a commit's cleanup looks like an abort.
         archived = committed or (self._adopted and not operations and self._state.keys(HISTORY))
-        spared = self._archive(archive) if archived else self._spare_for_sleeper(operations)
+        spared = self._archive(archive) if archived else self._spare_for_zombie(operations)
         if ending:
             # This ends the journal, so that no rollback is repeated on half of its backups. An
             # owner that wakes takes it as the sign that all it needs has been left.
@@ -249,7 +257,7 @@ class RemoteSession(Session):
         try:
             if not self._ended:
                 self._ended = True
-                self._lease.release(grace=self.grace(), rests_until=self._rests_until)
+                self._lease.release(grace=self.grace(), detached_until=self._detached_until)
         finally:
             self._lease.forget()
             self._spool.close()
@@ -259,39 +267,43 @@ class RemoteSession(Session):
             self._lease.begin(lambda: None)
         self._lease.ensure()
 
-    def _lay_ghosts(self) -> None:
+    def _remove_late_claims(self) -> None:
         """An older transaction would wait for such a claim, while this one gives way to it."""
-        self._remote.discard([key for key in self._ghosts if key not in self._claims])
+        self._remote.discard([key for key in self._late_claims if key not in self._claims])
 
     def _append(self, record: bytes) -> None:
         state = self._state
         if self._next_record is None:
             self._next_record = 1 + max(state.record_numbers(), default=-1)
         while True:
-            trail = Trail()
+            write_status = WriteStatus()
             self._records.append(key := state.record(self._next_record))
             try:
                 state.put(
-                    key, state.seal(key, record), exclusive=True, fence=self._lease, trail=trail
+                    key,
+                    state.wrap(key, record),
+                    exclusive=True,
+                    fence=self._lease,
+                    write_status=write_status,
                 )
                 # It may have left after a pause, and found its name free because all is over.
-                if trail.late and self._lease.usurped():
+                if write_status.late and self._lease.is_taken_over():
                     self._lease.ensure()
                 self._next_record += 1
                 return
             except UnmetError:
                 self._next_record += 1  # An earlier record, which seemed to fail, has that number.
             finally:
-                self._writer.account(trail)
+                self._writer.account(write_status)
 
     def _mark_early(self) -> None:
         with contextlib.suppress(SagaError):  # Then it is done in the cleanup.
             self._marker.leave()
 
-    def _write_verdict(self, round: int, data: bytes, trail: Trail) -> None:
+    def _write_verdict(self, round: int, data: bytes, write_status: WriteStatus) -> None:
         state, key = self._state, self._state.verdict(round)
-        torn = not self._remote.adapter.atomic and state.read_verdict(round) is None
-        state.put(key, data, exclusive=not torn, fence=self._lease, trail=trail)
+        torn = not self._remote.driver.atomic and state.read_verdict(round) is None
+        state.put(key, data, exclusive=not torn, fence=self._lease, write_status=write_status)
 
     def _standing(self, round: int) -> Verdict:
         if (verdict := self._state.read_verdict(round)) is None:
@@ -305,7 +317,7 @@ class RemoteSession(Session):
         """
         key, verdict = self._state.verdict(round), verdict if round else Verdict.ABORT
         try:
-            self._state.put(key, self._state.seal(key, verdict.encode()), exclusive=True)
+            self._state.put(key, self._state.wrap(key, verdict.encode()), exclusive=True)
         except UnmetError:
             return self._standing(round)
         except RefusedError as error:
@@ -355,7 +367,7 @@ class RemoteSession(Session):
         if self._adopted:
             self._marker.note(operations)
         self._marker.leave()
-        if self._lease.haunted:
+        if self._lease.has_zombie:
             # How long what is left for a paused owner has been waiting.
             self._state.put(f"{VERDICTS}{self._state.id}.at-{int(time.time())}", b"")
 
@@ -366,22 +378,22 @@ class RemoteSession(Session):
             return is_backup
         if archive is None:
             return lambda key: False
-        state.put(key := HISTORY + archive.name, state.seal(key, archive.entry))
+        state.put(key := HISTORY + archive.name, state.wrap(key, archive.entry))
         try:
             bases = [Memo.of(operation).base for operation in archive.operations]
         except JournalError:
             return is_backup
         return {state.backup(base.name) for base in bases if base}.__contains__
 
-    def _spare_for_sleeper(self, operations: Sequence[Operation]) -> Callable[[str], bool]:
+    def _spare_for_zombie(self, operations: Sequence[Operation]) -> Callable[[str], bool]:
         """An owner that is only paused may yet send a write, and then have to undo it."""
-        spared = self._backward.leave_for_sleeper(operations) if self._lease.haunted else set()
+        spared = self._backward.leave_for_zombie(operations) if self._lease.has_zombie else set()
         return spared.__contains__
 
     def _sweep(self, spared: Callable[[str], bool], *, listing: bool) -> None:
         """The lease goes after what it guards, and the verdict last."""
         state, remote, lease = self._state, self._remote, self._lease
-        keys = [*self._records, *self._backups.keys, *self._claims, *self._ghosts]
+        keys = [*self._records, *self._backups.keys, *self._claims, *self._late_claims]
         keys += self._marker.stale
         uploads = self._writer.started
         if listing:
@@ -393,9 +405,9 @@ class RemoteSession(Session):
         remote.discard(sorted(key for key in {*keys, *lease.keys} - {own} if not spared(key)))
         lease.stop()
         # A verdict must outlast any owner that may yet wake up and ask for it.
-        lasting = lease.haunted or (lease.lost and self._verdicts.get(0) is not Verdict.COMMIT)
+        lasting = lease.has_zombie or (lease.lost and self._verdicts.get(0) is not Verdict.COMMIT)
         rounds = () if lasting else (0, 1) if self._adopted else sorted(self._proposals)
         last = [own, *map(state.verdict, rounds)]
-        for some in [last] if remote.adapter.deletable > 1 else [last[:1], last[1:]]:
+        for some in [last] if remote.driver.deletable > 1 else [last[:1], last[1:]]:
             remote.discard(some)
             self._ended = True

@@ -23,9 +23,9 @@ from saga_overlay.backend import (
     Kind,
     Verdict,
 )
-from saga_overlay_backends.fsspec._adapters.base import PLAIN, VACANT, Stat
 from saga_overlay_backends.fsspec._content import Stored
-from saga_overlay_backends.fsspec._remote import Fence, Remote, Trail, UnmetError
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, VACANT, Stat
+from saga_overlay_backends.fsspec._remote import Fence, Remote, UnmetError, WriteStatus
 
 FORMAT: Final = 1
 #: Leases and claims. Every transaction lists this, so only the flag and their cache join them.
@@ -34,7 +34,7 @@ OPEN: Final = f"{STATE_DIRECTORY}/open/"
 FLAG: Final = f"{OPEN}neighbours"
 DATA: Final = f"{STATE_DIRECTORY}/data/"
 VERDICTS: Final = f"{STATE_DIRECTORY}/verdicts/"
-BADGES: Final = f"{STATE_DIRECTORY}/badges/"
+STORE_IDS: Final = f"{STATE_DIRECTORY}/badges/"
 ARTIFACTS: Final = f"{STATE_DIRECTORY}/recovery/"
 HISTORY: Final = f"{STATE_DIRECTORY}/history/"
 
@@ -138,7 +138,7 @@ class State:
 
     def raise_flag(self) -> None:
         if self.remote.head(FLAG) is None:
-            self.put(FLAG, self.seal(FLAG, b""))
+            self.put(FLAG, self.wrap(FLAG, b""))
 
     def keys(self, folder: str) -> list[str]:
         listing = self.remote.list(f"{folder}{self.id}.")
@@ -148,7 +148,7 @@ class State:
         names = filter(None, map(parse_name, self.keys(DATA)))
         return sorted(number for _, kind, number in names if kind == "record")
 
-    def seal(self, key: str, payload: bytes) -> bytes:
+    def wrap(self, key: str, payload: bytes) -> bytes:
         header = Header(
             nonce=secrets.token_hex(8),
             origin=self.origin,
@@ -191,7 +191,7 @@ class State:
         *,
         exclusive: bool = False,
         fence: Fence | None = None,
-        trail: Trail | None = None,
+        write_status: WriteStatus | None = None,
     ) -> None:
         """With ``exclusive``, raises :class:`UnmetError` if someone else wrote the key first."""
         remote = self.remote
@@ -205,10 +205,10 @@ class State:
 
         remote.write(
             key,
-            lambda: remote.adapter.put(key, data, PLAIN, expect, self.scratch),
+            lambda: remote.driver.put(key, data, PLAIN, expect, self.scratch),
             landed,
             fence=fence,
-            trail=trail,
+            write_status=write_status,
         )
 
     def read_verdict(self, round: int) -> Verdict | None:
@@ -219,7 +219,7 @@ class State:
             raise JournalError("its verdict is not one") from None
         except JournalError as error:
             # Where a write can be cut short, this one was, and so was never acted on.
-            if error.newer or self.remote.adapter.atomic:
+            if error.newer or self.remote.driver.atomic:
                 raise
             return None
 
@@ -235,7 +235,7 @@ class State:
         records, copied, size = [], False, 0
         for number, found in self._records(numbers[-1] + 1):
             if isinstance(found, JournalError):
-                torn = number == numbers[-1] and not self.remote.adapter.atomic
+                torn = number == numbers[-1] and not self.remote.driver.atomic
                 if found.newer or not (committed or torn):
                     raise found
                 break
@@ -273,13 +273,13 @@ class State:
     def abandon(self, uploads: list[tuple[str, str]]) -> None:
         remote = self.remote
         remote.each(
-            lambda up: remote.repeat("clean up", up[0], lambda: remote.adapter.abandon(*up)),
+            lambda up: remote.repeat("clean up", up[0], lambda: remote.driver.abandon(*up)),
             uploads,
         )
 
     @property
     def origin(self) -> str:
-        return hashlib.sha256(self.remote.adapter.root.encode()).hexdigest()[:16]
+        return hashlib.sha256(self.remote.driver.root.encode()).hexdigest()[:16]
 
 
 def _checksum(key: str, payload: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Turns a URL or a filesystem into an adapter, a location without credentials, and a root."""
+"""Turns a URL or a filesystem into a driver, a location without credentials, and a root."""
 
 from __future__ import annotations
 
@@ -27,26 +27,24 @@ from saga_overlay.backend import (
     UnsupportedError,
     redact,
 )
-from saga_overlay_backends.fsspec._adapters import agents
-from saga_overlay_backends.fsspec._adapters.base import REFUSED, Adapter, BucketAdapter, memory_of
-from saga_overlay_backends.fsspec._adapters.generic import Generic
 from saga_overlay_backends.fsspec._backend import FsspecBackend
+from saga_overlay_backends.fsspec._drivers import agents
+from saga_overlay_backends.fsspec._drivers.base import REFUSED, BucketDriver, Driver, memory_of
+from saga_overlay_backends.fsspec._drivers.generic import Generic
 from saga_overlay_backends.fsspec._remote import Remote
 
 
 @dataclass(frozen=True)
 class _Dialect:
     schemes: tuple[str, ...]
-    #: As ``module:name``. The first is fsspec's, and the second is the adapter.
+    #: As ``module:name``. The first is fsspec's, and the second is the driver.
     filesystem: str
-    adapter: str
+    driver: str
     extra: str
 
-    def load_adapter(self) -> type[Adapter]:
-        adapter: type[Adapter] = _load(
-            self, f"saga_overlay_backends.fsspec._adapters.{self.adapter}"
-        )
-        return adapter
+    def load_driver(self) -> type[Driver]:
+        driver: type[Driver] = _load(self, f"saga_overlay_backends.fsspec._drivers.{self.driver}")
+        return driver
 
 
 _DIALECTS: Final = (
@@ -111,16 +109,16 @@ def open_backend(target: Any, options: OpenOptions) -> Backend:
         )
         fs, root = _unwrap(fs, root)
         secrets += _secrets(fs.storage_options)
-        adapter = None if isinstance(fs, LocalFileSystem) else _adapt(fs, root)
+        driver = None if isinstance(fs, LocalFileSystem) else _adapt(fs, root)
     except SagaError:
         raise
     except Exception as error:
         failure = _explain(error, scrub(name), scrub)
     else:
-        if adapter is None:
+        if driver is None:
             return _open_local(root, options)
-        location = redact(name) if "::" in name else _location(fs, adapter.root, name)
-        return FsspecBackend(Remote(adapter, location, scrub, options.lease), options)
+        location = redact(name) if "::" in name else _location(fs, driver.root, name)
+        return FsspecBackend(Remote(driver, location, scrub, options.lease), options)
     raise failure
 
 
@@ -178,7 +176,7 @@ def _unwrap(fs: Any, root: str) -> tuple[Any, str]:
             return fs, root
 
 
-def _adapt(fs: Any, root: str) -> Adapter:
+def _adapt(fs: Any, root: str) -> Driver:
     lineage = {f"{cls.__module__}:{cls.__name__}" for cls in type(fs).__mro__}
     dialect = next((d for d in _DIALECTS if d.filesystem in lineage), None)
     if dialect is None:
@@ -187,17 +185,17 @@ def _adapt(fs: Any, root: str) -> Adapter:
         return Generic(fs, fs._strip_protocol(root) or fs.root_marker)
     if not any(fs is client for client in list(_clients.values())):
         fs = _client(dialect, type(fs), fs.storage_args, fs.storage_options)
-    adapter = dialect.load_adapter()
+    driver = dialect.load_driver()
     names = [name for name in root.split("/") if name and name != "."]
     if ".." in names:
         raise InvalidInputError("a store's URL cannot contain '..'; name the place itself")
-    if not issubclass(adapter, BucketAdapter):
-        return adapter(fs, "/" * root.startswith("/") + "/".join(names) or fs.ftp.normalize("."))
+    if not issubclass(driver, BucketDriver):
+        return driver(fs, "/" * root.startswith("/") + "/".join(names) or fs.ftp.normalize("."))
     if not names:
         raise InvalidInputError(
             "the target names no bucket; give a URL with one, or DirFileSystem('bucket/prefix', fs)"
         )
-    return adapter(fs, "/".join(names))
+    return driver(fs, "/".join(names))
 
 
 def _client(
@@ -211,7 +209,7 @@ def _client(
         _clients.pop(token, None)  # The credentials may have been renewed where it read them.
     if (fs := _clients.get(token)) is None:
         if dialect is not None:
-            options = dialect.load_adapter().configure(options)
+            options = dialect.load_driver().configure(options)
         fs = cls(*args, **{**options, "skip_instance_cache": True})
         with _lock:
             fs = _clients.setdefault(token, fs)
@@ -243,8 +241,8 @@ def _open_agent_backend(backend: Any, options: OpenOptions) -> Backend:
     for name in ["ls", "download_files", *writing]:
         if getattr(type(backend), name) is getattr(BackendProtocol, name):
             raise UnsupportedError(f"{type(backend).__name__} has no {name}(); implement it")
-    adapter = agents.Agents(backend, options.storage_options.get("root"))
-    return FsspecBackend(Remote(adapter, adapter.location, redact, options.lease), options)
+    driver = agents.Agents(backend, options.storage_options.get("root"))
+    return FsspecBackend(Remote(driver, driver.location, redact, options.lease), options)
 
 
 def _open_local(root: str, options: OpenOptions) -> Backend:

@@ -10,24 +10,24 @@ from typing import NamedTuple
 import msgspec
 
 from saga_overlay.backend import Claimant
-from saga_overlay_backends.fsspec._board import Board, Record, board_of
-from saga_overlay_backends.fsspec._lease import BARE, LONGEST, Tenure, held, unreported
+from saga_overlay_backends.fsspec._claim_cache import ClaimCache, Record, claim_cache_of
+from saga_overlay_backends.fsspec._lease import BARE, LONGEST, LeaseState, held, unreported
 from saga_overlay_backends.fsspec._remote import Remote
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import FLAG, OPEN, State, parse_name
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Holder:
     claimant: Claimant
     #: That of the latest holder, or -1 if its record is gone.
     epoch: int = -1
-    tenure: Tenure = Tenure()  # noqa: RUF009 - it is frozen
+    lease_state: LeaseState = LeaseState()  # noqa: RUF009 - it is frozen
     #: If it is dead: until when one of its writes could still arrive.
     quiet_at: float = 0.0
 
 
-class _Holder(NamedTuple):
+class _OwnerRecord(NamedTuple):
     id: str
     epoch: int
     record: Record
@@ -43,8 +43,8 @@ class Watch:
         #: A listing has shown the flag of a neighbour.
         self.flagged = False
 
-    def look(self, *, only: str | None = None, besides: str | None = None) -> list[Sighting]:
-        remote, began, versioned = self._remote, now(), self._remote.adapter.versioned
+    def look(self, *, only: str | None = None, besides: str | None = None) -> list[Holder]:
+        remote, began, versioned = self._remote, now(), self._remote.driver.versioned
         listing = remote.list(f"{OPEN}{only}." if only else OPEN)
         self.flagged |= FLAG in listing
         owners: dict[str, tuple[int, str]] = {}
@@ -57,7 +57,7 @@ class Watch:
                 claims[id].append(key)
             elif kind == "owner":
                 owners[id] = max(owners.get(id, (-1, "")), (number, key))
-        ids, board = {*owners, *claims}, board_of(remote)
+        ids, claim_cache = {*owners, *claims}, claim_cache_of(remote)
         # What this process has written itself need not be fetched.
         own = {id: lease for id in ids if (lease := held.get(self._name(id)))}
         records = {key: data for lease in own.values() for key, data in lease.claims.copy().items()}
@@ -73,10 +73,10 @@ class Watch:
         }
         wanted = [key for id, (_, key) in owners.items() if id not in own and id not in bare]
         wanted += [key for keys in claims.values() for key in keys if key not in records]
-        fetched = board.records(remote, listing, wanted)
+        fetched = claim_cache.records(remote, listing, wanted)
         mute = {id for id in bare - own.keys() if not any(map(fetched.get, claims[id]))}
-        fetched |= board.records(remote, listing, [owners[id][1] for id in sorted(mute)])
-        sightings, resting = [], list[str]()
+        fetched |= claim_cache.records(remote, listing, [owners[id][1] for id in sorted(mute)])
+        holders, resting = [], list[str]()
         for id in sorted(ids):
             epoch, owner = owners.get(id, (-1, ""))
             # What was listed and is gone now was withdrawn, or its transaction is ending.
@@ -85,34 +85,36 @@ class Watch:
                 known = [records[key] for key in sorted(claims[id]) if key in records]
                 payloads = [*(record[1] for record in theirs if record), *known]
                 readable = payloads if all(theirs) else None
-                sightings.append(Sighting(Claimant(id=id, live=True, claims=readable)))
+                holders.append(Holder(Claimant(id=id, live=True, claims=readable)))
             elif theirs or owner in fetched:
                 version = listing[owner].version if id in bare else ""
-                holder = _Holder(id, epoch, fetched.get(owner), version)
-                sightings.append(self._judge(board, holder, theirs, began))
-                resting += [owner, *claims[id]] if sightings[-1].tenure.released else ()
+                holder = _OwnerRecord(id, epoch, fetched.get(owner), version)
+                holders.append(self._judge(claim_cache, holder, theirs, began))
+                resting += [owner, *claims[id]] if holders[-1].lease_state.released else ()
         if only is None:
-            board.tidy(listing, ids)
+            claim_cache.tidy(listing, ids)
             if not self._read_only:
-                board.share(remote, listing, resting)
-        return sightings
+                claim_cache.share(remote, listing, resting)
+        return holders
 
-    def _judge(self, board: Board, holder: _Holder, claims: list[Record], began: float) -> Sighting:
+    def _judge(
+        self, claim_cache: ClaimCache, holder: _OwnerRecord, claims: list[Record], began: float
+    ) -> Holder:
         id, epoch, owner, version = holder
         readable = [record for record in claims if record is not None]
         headers = [header for header, _ in ([owner] if owner else readable)]
         lease = next((h.lease for h in headers if 0 < h.lease < math.inf), self._lease)
         lease = min(lease, LONGEST)
         try:
-            tenure = msgspec.json.decode(owner[1], type=Tenure) if owner else Tenure()
+            lease_state = msgspec.json.decode(owner[1], type=LeaseState) if owner else LeaseState()
         except (ValueError, msgspec.DecodeError, RecursionError):
-            tenure = Tenure()
-        pulse = f"{epoch} {version or ' '.join(header.nonce for header in headers)}"
-        since = board.first_seen(id, pulse, now())
+            lease_state = LeaseState()
+        heartbeat = f"{epoch} {version or ' '.join(header.nonce for header in headers)}"
+        since = claim_cache.first_seen(id, heartbeat, now())
         if (ended := unreported.get((*self._name(id), epoch))) is not None:
-            tenure, since = ended
-        if tenure.released:
-            live, quiet_at = False, since + tenure.grace
+            lease_state, since = ended
+        if lease_state.released:
+            live, quiet_at = False, since + lease_state.grace
         else:
             # Its holder may have sat out the same outage, and be about to renew it.
             live = began < max(since, self._remote.link.back_at) + lease
@@ -122,10 +124,10 @@ class Watch:
             id=id,
             live=live,
             claims=[payload for _, payload in readable] if len(readable) == len(claims) else None,
-            pulse=pulse if live else None,
-            rests_until=0 if copied else tenure.rests_until,
+            heartbeat=heartbeat if live else None,
+            detached_until=0 if copied else lease_state.detached_until,
         )
-        return Sighting(claimant, epoch, tenure, quiet_at)
+        return Holder(claimant, epoch, lease_state, quiet_at)
 
     def _name(self, id: str) -> tuple[str, str, str]:
-        return self._remote.adapter.server, self._remote.location, id
+        return self._remote.driver.server, self._remote.location, id

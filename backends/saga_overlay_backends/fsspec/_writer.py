@@ -11,8 +11,10 @@ from typing import Final, TypeAlias
 import msgspec
 
 from saga_overlay.backend import ConflictError, ConflictReason, Tick, no_tick
-from saga_overlay_backends.fsspec._adapters import wire
-from saga_overlay_backends.fsspec._adapters.base import (
+from saga_overlay_backends.fsspec._content import Content, Stored, cut, size_of
+from saga_overlay_backends.fsspec._displaced import Displaced
+from saga_overlay_backends.fsspec._drivers import wire
+from saga_overlay_backends.fsspec._drivers.base import (
     UNMET,
     VACANT,
     Attributes,
@@ -20,13 +22,11 @@ from saga_overlay_backends.fsspec._adapters.base import (
     Stat,
     Upload,
 )
-from saga_overlay_backends.fsspec._content import Content, Stored, cut, size_of
-from saga_overlay_backends.fsspec._displaced import Displaced
 from saga_overlay_backends.fsspec._remote import (
     Fence,
     RejectedError,
-    Trail,
     UnmetError,
+    WriteStatus,
 )
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import State
@@ -45,7 +45,7 @@ class Writer:
         #: Until then a write that was never answered may still arrive.
         self.quiet_at = 0.0
         #: Only a listing can tell what it has left in the state directory.
-        self.untidy = not self.remote.adapter.versioned
+        self.untidy = not self.remote.driver.versioned
         #: The key and token of each upload that it began.
         self.started: list[tuple[str, str]] = []
         self.displaced = Displaced(state)
@@ -58,30 +58,30 @@ class Writer:
         With the same content it gets the same version, so only its time can tell it from the
         write before, to an index.
         """
-        self.ticked_at = until = self.ticked_at or now() + self.remote.adapter.tick
+        self.ticked_at = until = self.ticked_at or now() + self.remote.driver.tick
         time.sleep(max(until - now(), 0))
 
     def wait_for_quiet(self) -> None:
         time.sleep(max(self.quiet_at - now(), 0))
 
-    def account(self, trail: Trail) -> None:
+    def account(self, write_status: WriteStatus) -> None:
         """A request has the lease that it left under, and then the grace period, to arrive in."""
-        if trail.flying:
+        if write_status.in_flight:
             lease = self.state.lease
-            self.quiet_at = max(self.quiet_at, max(trail.sent_at + lease, now()) + lease)
+            self.quiet_at = max(self.quiet_at, max(write_status.sent_at + lease, now()) + lease)
 
     def stage(
         self, key: str, content: Content, attributes: Attributes, tick: Tick = no_tick
     ) -> Send:
         """Do all of a write that does not show."""
         remote, size = self.remote, size_of(content)
-        if size <= remote.adapter.whole and not self._is_joinable(content):
+        if size <= remote.driver.whole and not self._is_joinable(content):
 
             def put(expect: str | None) -> str:
                 with remote.buffer(size):
                     with wire.aside():
                         data = cut(content, 0, size)
-                    return remote.adapter.put(key, data, attributes, expect, self.state.scratch)
+                    return remote.driver.put(key, data, attributes, expect, self.state.scratch)
 
             return put
         upload, spoiled = self._upload(key, content, attributes, tick), False
@@ -108,7 +108,7 @@ class Writer:
         *,
         unchanged: Callable[[], bool],
         landed: Callable[[], Stat | None],
-        trail: Trail,
+        write_status: WriteStatus,
         sha256: str | None,
     ) -> str:
         """Write a key, or with no ``send`` delete it, if it is still as expected.
@@ -121,7 +121,7 @@ class Writer:
         enforced = {"delete": features.deletes, "create": features.creates, "swap": features.swaps}
         condition = None if kind in features.refused else expect
         held: list[str] = []
-        holds = remote.adapter.displaces and sha256 is not None
+        holds = remote.driver.displaces and sha256 is not None
 
         def request() -> str:
             with wire.aside():
@@ -134,23 +134,29 @@ class Writer:
             if holds:
                 self.displaced.remove(key, held)
             else:
-                remote.adapter.delete(key, condition)
+                remote.driver.delete(key, condition)
             return ""
 
         try:
             verb = "delete" if send is None else "write"
             version = remote.write(
-                key, request, landed, fence=self.fence, trail=trail, verb=verb, unchanged=unchanged
+                key,
+                request,
+                landed,
+                fence=self.fence,
+                write_status=write_status,
+                verb=verb,
+                unchanged=unchanged,
             )
             if held and not self.displaced.was(held[0], sha256):
                 self.displaced.put_back(held[0], key, self.fence, replacing=send is not None)
-                trail.effect = bool(trail.flying)
+                write_status.effect = bool(write_status.in_flight)
                 raise UnmetError(key)
             return version
         except UnmetError:
             raise ConflictError(ConflictReason.DRIFT, [key]) from None
         finally:
-            self.account(trail)
+            self.account(write_status)
 
     def save(
         self, key: str, content: Content, attributes: Attributes, tick: Tick = no_tick
@@ -161,7 +167,7 @@ class Writer:
             if isinstance(source, Stored) and remote.repeat(
                 "copy",
                 source.key,
-                lambda: remote.adapter.copy(source.key, source.stat, key, attributes),
+                lambda: remote.driver.copy(source.key, source.stat, key, attributes),
             ):
                 return
         except RejectedError as error:
@@ -184,19 +190,19 @@ class Writer:
         return (
             isinstance(first, Stored)
             and self.remote.features.joins
-            and len(first) >= self.remote.adapter.joinable
+            and len(first) >= self.remote.driver.joinable
         )
 
     def _upload(self, key: str, content: Content, attributes: Attributes, tick: Tick) -> Upload:
         remote, state, self.untidy = self.remote, self.state, True
-        width = remote.adapter.upload_width
+        width = remote.driver.upload_width
         upload = remote.repeat(
-            "write", key, lambda: remote.adapter.start(key, attributes, state.scratch)
+            "write", key, lambda: remote.driver.start(key, attributes, state.scratch)
         )
         if (token := upload.token) is not None:
             self.started.append((key, token))
             marker = state.data(f"upload-{secrets.token_hex(6)}")
-            state.put(marker, state.seal(marker, msgspec.json.encode([key, token])))
+            state.put(marker, state.wrap(marker, msgspec.json.encode([key, token])))
 
         def deliver(request: Callable[[], None]) -> None:
             tick(0)
@@ -206,12 +212,12 @@ class Writer:
         if self._is_joinable(content) and isinstance(first, Stored):
             try:
                 requests = upload.borrow(first.key, first.stat, size - len(first))
-                remote.each(deliver, requests or (), remote.adapter.width // 4)
+                remote.each(deliver, requests or (), remote.driver.width // 4)
             except RejectedError as error:
                 if error.status == UNMET:
                     raise ConflictError(ConflictReason.DRIFT, [first.key]) from None
                 raise
-        step = upload.part or max(remote.adapter.part, -(-size // _MOST_PARTS))
+        step = upload.part or max(remote.driver.part, -(-size // _MOST_PARTS))
 
         def add(start: int) -> None:
             with remote.buffer(step):

@@ -13,10 +13,10 @@ import msgspec
 from saga_overlay.backend import Action, ConflictError, ConflictReason, Operation, Staging
 from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._entries import CHUNK
 from saga_overlay_backends.local._space import SLOTS_BESIDE_JOURNAL, Space
 from saga_overlay_backends.local._system import Place, opened
-from saga_overlay_backends.local._workbench import Workbench
 
 _ANCHOR_BYTES: Final = 4096
 #: So much of a tail is searched for.
@@ -77,48 +77,48 @@ def anchor(descriptor: int, size: int) -> str:
     return hashlib.sha256(os.pread(descriptor, size - start, start)).hexdigest()[:32]
 
 
-def append(bench: Workbench, operation: Operation, descriptor: int) -> bool:
+def append(disk: Disk, operation: Operation, descriptor: int) -> bool:
     """Copy the tail to a file opened with ``O_APPEND``. False if another's append has split it."""
     done = 0
-    with _tail(bench.space, operation) as tail:
+    with _tail(disk.space, operation) as tail:
         while chunk := tail.read(min(operation.after.size - done, _WRITE_BYTES)):
             written = os.write(descriptor, chunk)
             start = os.lseek(descriptor, 0, os.SEEK_CUR) - written - done
             if not done:
-                _note_start(bench, operation, start)
-            elif start != bench.offsets[operation.slot]:
+                _note_start(disk, operation, start)
+            elif start != disk.offsets[operation.slot]:
                 return False
             tail.seek(done := done + written)
     return True
 
 
-def start_of(bench: Workbench, operation: Operation) -> int:
+def start_of(disk: Disk, operation: Operation) -> int:
     """Where the tail begins. If its note was lost, the wrong bytes are seen not to be ours."""
-    if operation.slot in bench.offsets:
-        return bench.offsets[operation.slot]
+    if operation.slot in disk.offsets:
+        return disk.offsets[operation.slot]
     try:
-        with opened(bench.space.beside(operation.slot, _NOTE)) as descriptor:
+        with opened(disk.space.beside(operation.slot, _NOTE)) as descriptor:
             return msgspec.json.decode(os.read(descriptor, 256), type=_Note).offset
     except (FileNotFoundError, ValueError, msgspec.DecodeError):
         return operation.before.size
 
 
-def _note_start(bench: Workbench, operation: Operation, start: int) -> None:
-    bench.offsets[operation.slot] = start
+def _note_start(disk: Disk, operation: Operation, start: int) -> None:
+    disk.offsets[operation.slot] = start
     if start != operation.before.size:
         with contextlib.suppress(OSError):
-            note = bench.space.beside(operation.slot, _NOTE, create=True)
+            note = disk.space.beside(operation.slot, _NOTE, create=True)
             with open(note.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
-                if bench.space.shared:
+                if disk.space.shared:
                     sharing.share(file.fileno(), note.directory)
                 file.write(msgspec.json.encode(_Note(1, start)))
-            bench.dirty_slots.append(note)
+            disk.dirty_slots.append(note)
 
 
-def tail_is_ours(bench: Workbench, operation: Operation, descriptor: int, end: int) -> bool:
+def tail_is_ours(disk: Disk, operation: Operation, descriptor: int, end: int) -> bool:
     """Whether the new bytes up to ``end`` are the start of our tail. A power cut can zero some."""
-    with _tail(bench.space, operation) as tail:
-        for offset in range(start_of(bench, operation), end, CHUNK):
+    with _tail(disk.space, operation) as tail:
+        for offset in range(start_of(disk, operation), end, CHUNK):
             count = min(CHUNK, end - offset)
             found, ours = os.pread(descriptor, count, offset), tail.read(count)
             if len(found) != len(ours):
@@ -128,9 +128,9 @@ def tail_is_ours(bench: Workbench, operation: Operation, descriptor: int, end: i
     return True
 
 
-def has_trace(bench: Workbench, operation: Operation, descriptor: int) -> bool:
+def has_trace(disk: Disk, operation: Operation, descriptor: int) -> bool:
     """Whether the tail, whole, cut short or zeroed, may be somewhere among the new bytes."""
-    with _tail(bench.space, operation) as tail:
+    with _tail(disk.space, operation) as tail:
         head = tail.read(_HEAD_BYTES)
     window, offset = b"", operation.before.size
     while head and (chunk := os.pread(descriptor, CHUNK, offset)):
@@ -140,9 +140,9 @@ def has_trace(bench: Workbench, operation: Operation, descriptor: int) -> bool:
     return any(window.endswith(head[:size]) for size in range(1, len(head)))
 
 
-def has_writer(bench: Workbench, target: Place) -> bool:
+def has_writer(disk: Disk, target: Place) -> bool:
     """Whether the file is known to be open for writing, and for longer than a moment."""
-    if bench.volume.remote:  # There a lease can be refused for no such reason.
+    if disk.volume.remote:  # There a lease can be refused for no such reason.
         return False
     with opened(target) as descriptor:
         for pause in (0, 0.005, 0.05):
@@ -153,16 +153,16 @@ def has_writer(bench: Workbench, target: Place) -> bool:
     return True
 
 
-def refuse_if_written(bench: Workbench, path: str) -> None:
+def refuse_if_written(disk: Disk, path: str) -> None:
     """An undo replaces the file, and whoever has it open would go on appending to the old one."""
-    target = bench.tree.find(path)
+    target = disk.tree.find(path)
     with contextlib.suppress(FileNotFoundError):  # Publishing reports that.
-        if target is not None and has_writer(bench, target):
+        if target is not None and has_writer(disk, target):
             detail = "another program has it open for writing; stop that first"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
 
 
-def cut_back(bench: Workbench, target: Place, seen: os.stat_result, size: int) -> bool:
+def cut_back(disk: Disk, target: Place, seen: os.stat_result, size: int) -> bool:
     """Truncate a file that is still as ``seen``, unless that could take another's append along.
 
     No truncation is conditional, so a lease keeps others out between the check and the cut.
@@ -178,7 +178,7 @@ def cut_back(bench: Workbench, target: Place, seen: os.stat_result, size: int) -
     with opened(target, os.O_RDWR) as descriptor, system.lease(descriptor, exclusive=True) as alone:
         if alone:
             return cut(descriptor)
-    if has_writer(bench, target):
+    if has_writer(disk, target):
         return False
     with opened(target, os.O_RDWR) as descriptor:
         return cut(descriptor)

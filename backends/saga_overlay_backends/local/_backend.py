@@ -15,7 +15,6 @@ from typing import BinaryIO, Final, final
 from saga_overlay.backend import (
     MISSING,
     STATE_DIRECTORY,
-    Attic,
     Backend,
     Capabilities,
     Claimant,
@@ -30,6 +29,7 @@ from saga_overlay.backend import (
     OpenOptions,
     Operation,
     PrivateStateError,
+    Retention,
     Session,
     Skip,
     StorageError,
@@ -42,11 +42,12 @@ from saga_overlay_backends.local import _folding as folding
 from saga_overlay_backends.local import _journal as journal_format
 from saga_overlay_backends.local import _marks as marks
 from saga_overlay_backends.local import _system as system
-from saga_overlay_backends.local._attic import LocalAttic, open_archived
 from saga_overlay_backends.local._capture import Capture
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._journal import Contents, JournalFile
 from saga_overlay_backends.local._neighbours import Neighbourhood
 from saga_overlay_backends.local._renames import Renames
+from saga_overlay_backends.local._retention import LocalRetention, open_archived
 from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._session import LocalSession
 from saga_overlay_backends.local._space import (
@@ -59,10 +60,9 @@ from saga_overlay_backends.local._space import (
     subdirectory,
     transactions,
 )
-from saga_overlay_backends.local._state import badges, save
+from saga_overlay_backends.local._state import save, store_ids
 from saga_overlay_backends.local._system import Place, opened
 from saga_overlay_backends.local._tree import Explained, PinnedTree, Tree, failure
-from saga_overlay_backends.local._workbench import Workbench
 
 #: On NFS, a file that another client deletes while it is open here is stale.
 _GONE: Final = (errno.ENOENT, errno.ESTALE)
@@ -126,9 +126,9 @@ class LocalBackend(Backend):
         return self._root.location
 
     @property
-    def attic(self) -> Attic:
+    def retention(self) -> Retention:
         self._root.check()
-        return LocalAttic(self._root)
+        return LocalRetention(self._root)
 
     @property
     def local_root(self) -> Path:
@@ -318,9 +318,9 @@ class LocalBackend(Backend):
     def load_ending(self, id: str) -> bytes | None:
         return self._load(ENDINGS, id)
 
-    def badges(self, *, create: bool) -> list[str]:
+    def store_ids(self, *, create: bool) -> list[str]:
         with self._state() as state:
-            return [] if state is None else badges(state, create=create, durable=self._durable)
+            return [] if state is None else store_ids(state, create=create, durable=self._durable)
 
     def close(self) -> None:
         self._root.close()
@@ -397,7 +397,7 @@ class LocalBackend(Backend):
             if journal is None:
                 return None
             parts.append(journal)
-            bench = Workbench(
+            disk = Disk(
                 tree,
                 self._root.mount,
                 space,
@@ -405,7 +405,7 @@ class LocalBackend(Backend):
                 self._durable,
                 None if adopting else {},
             )
-            session = LocalSession(self._root, bench, journal)
+            session = LocalSession(self._root, disk, journal)
             if adopting:
                 session.take_over()
             parts.clear()

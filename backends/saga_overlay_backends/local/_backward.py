@@ -23,294 +23,294 @@ from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _spares as spares
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local import _times as times
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._metadata import log
 from saga_overlay_backends.local._renames import complete_swap
 from saga_overlay_backends.local._space import held
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
 from saga_overlay_backends.local._tree import identity
-from saga_overlay_backends.local._workbench import Workbench
 
 _UNREACHABLE = Entry(kind=Kind.OTHER)
 
 
-def observe(bench: Workbench, operation: Operation) -> Observation:
+def observe(disk: Disk, operation: Operation) -> Observation:
     action, path = operation.action, operation.path
-    if bench.tried is not None and operation.slot not in bench.tried:
+    if disk.tried is not None and operation.slot not in disk.tried:
         return Observation(landed=False, staged=operation.after.kind is Kind.FILE)
-    if bench.tried is None:
+    if disk.tried is None:
         # An earlier recoverer may have undone it and died before the flush.
-        _will_change(bench, operation)
+        _will_change(disk, operation)
     if action is Action.APPEND:
-        return _observe_append(bench, operation)
+        return _observe_append(disk, operation)
     if action is Action.MKDIR:
-        landed = _current(bench, path, digest=False).kind is Kind.DIRECTORY
+        landed = _current(disk, path, digest=False).kind is Kind.DIRECTORY
         return Observation(landed=landed, ours=True, current=operation.after if landed else MISSING)
-    slot = bench.space.slot(operation.slot)
+    slot = disk.space.slot(operation.slot)
     complete_swap(slot)
-    if bench.tried is None:
-        spares.mend(bench, operation)
+    if disk.tried is None:
+        spares.mend(disk, operation)
     found = entries.describe(slot)
     if action in (Action.DELETE, Action.RMDIR):
         if found.kind is Kind.MISSING:
             # With the file in neither place, it was deleted and its backup is lost.
-            lost = action is Action.DELETE and _current(bench, path, digest=False) == MISSING
-            return Observation(landed=lost and _is_sealed(bench, operation))
-        current = _current(bench, path)
-        ours = current.kind is Kind.MISSING and not _is_below_a_file(bench, path)
-        return _displaced(bench, operation, ours, current, found)
-    if action is Action.REPLACE and not _was_swapped(bench, operation, found):
+            lost = action is Action.DELETE and _current(disk, path, digest=False) == MISSING
+            return Observation(landed=lost and _is_sealed(disk, operation))
+        current = _current(disk, path)
+        ours = current.kind is Kind.MISSING and not _is_below_a_file(disk, path)
+        return _displaced(disk, operation, ours, current, found)
+    if action is Action.REPLACE and not _was_swapped(disk, operation, found):
         # A torn exchange that had no spare leaves the new file twice.
-        torn = found.kind is Kind.FILE and bench.tried is None and not bench.copied
-        if torn and entries.same_inode(found, _current(bench, path, digest=False)):
+        torn = found.kind is Kind.FILE and disk.tried is None and not disk.copied
+        if torn and entries.same_inode(found, _current(disk, path, digest=False)):
             return Observation(landed=True, ours=True, current=found, staged=True)
         return Observation(landed=False, staged=found.kind is Kind.FILE)
-    current = _current(bench, path)
-    ours = _is(bench, current, operation.after, operation.before)
+    current = _current(disk, path)
+    ours = _is(disk, current, operation.after, operation.before)
     if action is Action.REPLACE:
-        return _displaced(bench, operation, ours, current, found)
+        return _displaced(disk, operation, ours, current, found)
     if found.kind is Kind.MISSING:
-        landed = ours or _is_sealed(bench, operation)
+        landed = ours or _is_sealed(disk, operation)
     else:
         # Created by a link, with the slot's own name not yet removed.
-        maybe_linked = bench.copied and not bench.renames.refuses_to_replace
+        maybe_linked = disk.copied and not disk.renames.refuses_to_replace
         landed = ours and (entries.same_inode(found, current) or maybe_linked)
     return Observation(landed=landed, ours=ours, current=current, staged=found.kind is Kind.FILE)
 
 
-def revert(bench: Workbench, operation: Operation) -> None:
+def revert(disk: Disk, operation: Operation) -> None:
     action, path = operation.action, operation.path
-    if action in (Action.DELETE, Action.RMDIR) and bench.tree.find(path) is None:
+    if action in (Action.DELETE, Action.RMDIR) and disk.tree.find(path) is None:
         # Another transaction made the parent, found it empty, and removed it in its rollback.
-        _make_parents(bench, operation)
+        _make_parents(disk, operation)
     if action in spares.DISPLACING:
-        _ready_backup(bench, operation)
-    target, slot = bench.tree.place(path), bench.space.slot(operation.slot)
-    _will_change(bench, operation)
+        _ready_backup(disk, operation)
+    target, slot = disk.tree.place(path), disk.space.slot(operation.slot)
+    _will_change(disk, operation)
     if action is Action.APPEND:
-        _revert_append(bench, operation, target)
+        _revert_append(disk, operation, target)
     elif action is Action.MKDIR:
-        _remove_if_empty(bench, path, target)
+        _remove_if_empty(disk, path, target)
     elif action in (Action.DELETE, Action.RMDIR):
-        bench.renames.move_back(slot, target)
+        disk.renames.move_back(slot, target)
     else:
         if action is Action.REPLACE:
-            bench.renames.swap_now(slot, target)
-        elif not _take_back(bench, operation, slot, target):
+            disk.renames.swap_now(slot, target)
+        elif not _take_back(disk, operation, slot, target):
             return
         # Someone may have written since the observation. If so, their version goes back.
-        if not _is(bench, entries.describe(slot), operation.after, operation.before):
-            times.move_on(slot, remote=bench.volume.remote)
-            (bench.renames.swap_now if action is Action.REPLACE else bench.renames.move_back)(
+        if not _is(disk, entries.describe(slot), operation.after, operation.before):
+            times.move_on(slot, remote=disk.volume.remote)
+            (disk.renames.swap_now if action is Action.REPLACE else disk.renames.move_back)(
                 slot, target
             )
             raise _contested(path)
 
 
-def keep_current(bench: Workbench, operation: Operation) -> str | None:
-    slot = bench.space.slot(operation.slot)
+def keep_current(disk: Disk, operation: Operation) -> str | None:
+    slot = disk.space.slot(operation.slot)
     if (
         operation.action in (Action.CREATE, Action.REPLACE, Action.DELETE)
         and slot.stat() is not None
     ):
-        return bench.space.keep(slot, str(operation.slot))
+        return disk.space.keep(slot, str(operation.slot))
     return None
 
 
-def restore(bench: Workbench, operation: Operation) -> str | None:
+def restore(disk: Disk, operation: Operation) -> str | None:
     """Keep what is there now, and put the base back."""
-    path, slot = operation.path, bench.space.slot(operation.slot)
-    _will_change(bench, operation)
+    path, slot = operation.path, disk.space.slot(operation.slot)
+    _will_change(disk, operation)
     if operation.action is Action.APPEND:
-        return _restore_append(bench, operation)
-    _make_parents(bench, operation)
-    target = bench.tree.place(path)
-    kept = None if target.stat() is None else bench.space.keep(target, str(operation.slot))
-    bench.tree.unpin(path)
+        return _restore_append(disk, operation)
+    _make_parents(disk, operation)
+    target = disk.tree.place(path)
+    kept = None if target.stat() is None else disk.space.keep(target, str(operation.slot))
+    disk.tree.unpin(path)
     if operation.action is not Action.CREATE:
         if kept is not None:
-            bench.vacated.add(path)
-        _ready_backup(bench, operation, replaces_ours=False)
-        bench.touch(path)
-        bench.renames.move_back(slot, bench.tree.place(path))
+            disk.vacated.add(path)
+        _ready_backup(disk, operation, replaces_ours=False)
+        disk.touch(path)
+        disk.renames.move_back(slot, disk.tree.place(path))
     return kept
 
 
-def is_stray(bench: Workbench, operation: Operation, *, committed: bool) -> bool:
+def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
     """Whether a slot holds something of someone else's, which must not be deleted with it."""
     action = operation.action
     if action in (Action.APPEND, Action.MKDIR) or (committed and action is Action.CREATE):
         return False
-    if bench.tried is not None and operation.slot not in bench.tried:
+    if disk.tried is not None and operation.slot not in disk.tried:
         return False
-    slot = bench.space.slot(operation.slot)
+    slot = disk.space.slot(operation.slot)
     # The owner hashed it when it was displaced, and only an open descriptor could reach it since.
-    status = slot.stat() if committed and bench.tried is not None else None
+    status = slot.stat() if committed and disk.tried is not None else None
     if status is not None and operation.before.version.startswith(entries.signature(status)):
         return False
     found = entries.describe(slot)
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:
             return bool(os.listdir(directory))
-    if found.shared and entries.same_inode(found, _current(bench, operation.path, digest=False)):
+    if found.shared and entries.same_inode(found, _current(disk, operation.path, digest=False)):
         return False  # Only a second name, left by a move by links that was cut short.
     journaled = found.sha256 is not None and found.sha256 in (
         operation.before.sha256,
         operation.after.sha256,
     )
     # Before the seal, a power cut can leave anything in a slot, and nothing was displaced yet.
-    return found.kind is not Kind.MISSING and not journaled and _is_sealed(bench, operation)
+    return found.kind is not Kind.MISSING and not journaled and _is_sealed(disk, operation)
 
 
 def _displaced(
-    bench: Workbench, operation: Operation, ours: bool, current: Entry, backup: Entry
+    disk: Disk, operation: Operation, ours: bool, current: Entry, backup: Entry
 ) -> Observation:
-    damaged = operation.before.kind is Kind.FILE and _is_damaged(bench, operation, backup)
+    damaged = operation.before.kind is Kind.FILE and _is_damaged(disk, operation, backup)
     return Observation(landed=True, ours=ours, current=current, backup=backup, damaged=damaged)
 
 
-def _is_damaged(bench: Workbench, operation: Operation, backup: Entry) -> bool:
+def _is_damaged(disk: Disk, operation: Operation, backup: Entry) -> bool:
     """A backup differs from its base rightly if it is someone else's version, or was appended to.
 
     An overwrite through an open descriptor cannot be told from damage, so a person must look.
     """
     base = operation.before
     intact = backup.kind is Kind.MISSING or backup.sha256 == base.sha256
-    if intact or operation.slot in bench.swapped_out:
+    if intact or operation.slot in disk.swapped_out:
         return False
     if backup.kind is not Kind.FILE or backup.size < base.size:
         return True
     digest = hashlib.sha256()
-    with opened(bench.space.slot(operation.slot)) as descriptor:
+    with opened(disk.space.slot(operation.slot)) as descriptor:
         for offset in range(0, base.size, entries.CHUNK):
             digest.update(os.pread(descriptor, min(entries.CHUNK, base.size - offset), offset))
     return digest.hexdigest() != base.sha256
 
 
-def _ready_backup(bench: Workbench, operation: Operation, *, replaces_ours: bool = True) -> None:
+def _ready_backup(disk: Disk, operation: Operation, *, replaces_ours: bool = True) -> None:
     """What is due just before a backup comes back into view."""
-    bench.before_naming(operation.path)
-    spares.ensure(bench, operation)
+    disk.before_naming(operation.path)
+    spares.ensure(disk, operation)
     alike = replaces_ours and operation.before.sha256 == operation.after.sha256
-    if operation.before.kind is Kind.FILE and (operation.slot in bench.swapped_out or not alike):
+    if operation.before.kind is Kind.FILE and (operation.slot in disk.swapped_out or not alike):
         try:
-            times.move_on(bench.space.slot(operation.slot), remote=bench.volume.remote)
+            times.move_on(disk.space.slot(operation.slot), remote=disk.volume.remote)
         except OSError as error:
             # A full btrfs has no room even for that, and the content matters more.
             if error.errno not in system.NO_SPACE:
                 raise
 
 
-def _make_parents(bench: Workbench, operation: Operation) -> None:
+def _make_parents(disk: Disk, operation: Operation) -> None:
     """Only a removal journals a mode, its parent's. Any other directory gets the default."""
     parents = [*ancestors(operation.path)][:-1]
     journaled = re.fullmatch(r"\d+:([0-7]{1,4})", operation.memo)
     for parent in reversed(parents):
-        place = bench.tree.place(parent)
+        place = disk.tree.place(parent)
         mode = int(journaled[1], 8) | 0o700 if journaled and parent == parents[0] else None
         try:
             # With its mode from the start, since the next recoverer takes it as it finds it.
             os.mkdir(place.name, mode or 0o777, dir_fd=place.directory)
         except FileExistsError:
             continue
-        bench.touch(parent)
+        disk.touch(parent)
         log.warning("%r was gone, and is made anew to hold %r", parent, operation.path)
         if mode is not None:
-            os.fchmod(bench.tree.directory(parent), mode)
+            os.fchmod(disk.tree.directory(parent), mode)
 
 
-def _is_below_a_file(bench: Workbench, path: str) -> bool:
+def _is_below_a_file(disk: Disk, path: str) -> bool:
     try:
-        bench.tree.place(path)
+        disk.tree.place(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         return isinstance(error, NotADirectoryError)
     return False
 
 
-def _will_change(bench: Workbench, operation: Operation) -> None:
+def _will_change(disk: Disk, operation: Operation) -> None:
     if operation.action is Action.APPEND:
-        bench.dirty_files.add(operation.path)
+        disk.dirty_files.add(operation.path)
     else:
-        bench.touch(operation.path)
+        disk.touch(operation.path)
     if operation.before.kind is Kind.MISSING:
-        bench.vacated.add(operation.path)
+        disk.vacated.add(operation.path)
 
 
-def _current(bench: Workbench, path: str, *, digest: bool = True) -> Entry:
+def _current(disk: Disk, path: str, *, digest: bool = True) -> Entry:
     try:
-        target = bench.tree.find(path)
+        target = disk.tree.find(path)
     except InvalidInputError:  # A parent has become a link.
         return _UNREACHABLE
     return MISSING if target is None else entries.describe(target, digest=digest)
 
 
-def _is(bench: Workbench, found: Entry, wanted: Entry, other: Entry) -> bool:
+def _is(disk: Disk, found: Entry, wanted: Entry, other: Entry) -> bool:
     """Whether ``found`` is ``wanted``. A copy may have changed all modes, so there they count
     only if nothing else tells ``wanted`` from ``other``."""
     if found.sha256 != wanted.sha256 or found.kind is not Kind.FILE:
         return False
     differ_only_in_mode = wanted.sha256 == other.sha256 and wanted.mode != other.mode
-    return found.mode == wanted.mode or (bench.copied and not differ_only_in_mode)
+    return found.mode == wanted.mode or (disk.copied and not differ_only_in_mode)
 
 
-def _is_sealed(bench: Workbench, operation: Operation) -> bool:
+def _is_sealed(disk: Disk, operation: Operation) -> bool:
     offset = operation.memo.partition(":")[0]
-    return not offset.isdecimal() or len(offset) > 18 or int(offset) < bench.space.sealed.length
+    return not offset.isdecimal() or len(offset) > 18 or int(offset) < disk.space.sealed.length
 
 
-def _was_swapped(bench: Workbench, operation: Operation, found: Entry) -> bool:
+def _was_swapped(disk: Disk, operation: Operation, found: Entry) -> bool:
     before, after = operation.before, operation.after
-    if entries.same_inode(found, after) and not bench.copied:
+    if entries.same_inode(found, after) and not disk.copied:
         return False
-    if _is(bench, found, after, before):
+    if _is(disk, found, after, before):
         # When old and new are alike, only the inode tells. In a copy either answer is right.
-        return _is(bench, found, before, after) and entries.same_inode(found, before)
-    return _is_sealed(bench, operation) or found.sha256 == before.sha256
+        return _is(disk, found, before, after) and entries.same_inode(found, before)
+    return _is_sealed(disk, operation) or found.sha256 == before.sha256
 
 
-def _observe_append(bench: Workbench, operation: Operation) -> Observation:
-    current = _current(bench, operation.path, digest=False)
-    staged = appends.is_journaled(operation) or bench.space.slot(operation.slot).stat() is not None
-    landed, ours, in_use = _is_sealed(bench, operation), False, False
+def _observe_append(disk: Disk, operation: Operation) -> Observation:
+    current = _current(disk, operation.path, digest=False)
+    staged = appends.is_journaled(operation) or disk.space.slot(operation.slot).stat() is not None
+    landed, ours, in_use = _is_sealed(disk, operation), False, False
     if current.kind is Kind.FILE:
-        target = bench.tree.place(operation.path)
+        target = disk.tree.place(operation.path)
         with opened(target) as descriptor:
-            short = current.size <= appends.start_of(bench, operation)
+            short = current.size <= appends.start_of(disk, operation)
             if short and appends.has_base(operation, descriptor):
                 landed = False
-            elif ours := staged and _ends_with_ours(bench, operation, descriptor, current.size):
+            elif ours := staged and _ends_with_ours(disk, operation, descriptor, current.size):
                 landed = True
             elif staged and not landed:
                 # A power cut can lose the seal and keep the tail, among another program's bytes.
-                landed = appends.has_trace(bench, operation, descriptor)
-        in_use = ours and appends.has_writer(bench, target)
+                landed = appends.has_trace(disk, operation, descriptor)
+        in_use = ours and appends.has_writer(disk, target)
     return Observation(landed=landed, ours=ours, in_use=in_use, current=current, staged=staged)
 
 
-def _ends_with_ours(bench: Workbench, operation: Operation, descriptor: int, size: int) -> bool:
+def _ends_with_ours(disk: Disk, operation: Operation, descriptor: int, size: int) -> bool:
     return (
-        0 <= size - appends.start_of(bench, operation) <= operation.after.size
+        0 <= size - appends.start_of(disk, operation) <= operation.after.size
         and appends.has_base(operation, descriptor)
-        and appends.tail_is_ours(bench, operation, descriptor, size)
+        and appends.tail_is_ours(disk, operation, descriptor, size)
     )
 
 
-def _revert_append(bench: Workbench, operation: Operation, target: Place) -> None:
+def _revert_append(disk: Disk, operation: Operation, target: Place) -> None:
     with opened(target) as descriptor:
         seen = os.fstat(descriptor)
-        ours = _ends_with_ours(bench, operation, descriptor, seen.st_size)
-    if not (ours and appends.cut_back(bench, target, seen, appends.start_of(bench, operation))):
+        ours = _ends_with_ours(disk, operation, descriptor, seen.st_size)
+    if not (ours and appends.cut_back(disk, target, seen, appends.start_of(disk, operation))):
         raise _contested(operation.path)
-    if bench.tried is not None:
-        del bench.tried[operation.slot]  # Whatever comes after the cut is someone else's.
+    if disk.tried is not None:
+        del disk.tried[operation.slot]  # Whatever comes after the cut is someone else's.
 
 
-def _restore_append(bench: Workbench, operation: Operation) -> str:
+def _restore_append(disk: Disk, operation: Operation) -> str:
     path = operation.path
     gone = StorageError(f"{path!r} no longer begins with its old content; use keep-current")
-    if _current(bench, path, digest=False).kind is not Kind.FILE:
+    if _current(disk, path, digest=False).kind is not Kind.FILE:
         raise gone
-    target = bench.tree.place(path)
-    if appends.has_writer(bench, target):
+    target = disk.tree.place(path)
+    if appends.has_writer(disk, target):
         raise StorageError(
             f"another program has {path!r} open for writing; stop it first, or use keep-current"
         )
@@ -318,25 +318,25 @@ def _restore_append(bench: Workbench, operation: Operation) -> str:
         seen = os.fstat(descriptor)
         if not appends.has_base(operation, descriptor):
             raise gone
-        copy, size = held(bench.space.slot(operation.slot, create=True)), 0
+        copy, size = held(disk.space.slot(operation.slot, create=True)), 0
         copy.unlink()
         with open(copy.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as writer:
             while chunk := os.pread(descriptor, entries.CHUNK, size):
                 system.write_all(writer.fileno(), chunk, size)
                 size += len(chunk)
-            if bench.durable:
+            if disk.durable:
                 system.flush(writer.fileno())
-    kept = bench.space.keep(copy, str(operation.slot))
-    if bench.durable:
+    kept = disk.space.keep(copy, str(operation.slot))
+    if disk.durable:
         # The copy must be out of the slot for good before the original is cut.
         system.flush(copy.directory)
-    start = min(appends.start_of(bench, operation), size)
-    if size != seen.st_size or not appends.cut_back(bench, target, seen, start):
+    start = min(appends.start_of(disk, operation), size)
+    if size != seen.st_size or not appends.cut_back(disk, target, seen, start):
         raise _contested(path)
     return kept
 
 
-def _take_back(bench: Workbench, operation: Operation, slot: Place, target: Place) -> bool:
+def _take_back(disk: Disk, operation: Operation, slot: Place, target: Place) -> bool:
     """Move a created file to its slot. False if it had to be deleted where it was."""
     slot.unlink()
     try:
@@ -345,18 +345,18 @@ def _take_back(bench: Workbench, operation: Operation, slot: Place, target: Plac
         # A full XFS has no room even for a name.
         if error.errno not in system.NO_SPACE:
             raise
-        if not _is(bench, entries.describe(target), operation.after, operation.before):
+        if not _is(disk, entries.describe(target), operation.after, operation.before):
             raise _contested(operation.path) from None
         target.unlink()
         return False
     return True
 
 
-def _remove_if_empty(bench: Workbench, path: str, target: Place) -> None:
-    status, pinned = target.stat(), bench.tree.pins.get(path)
+def _remove_if_empty(disk: Disk, path: str, target: Place) -> None:
+    status, pinned = target.stat(), disk.tree.pins.get(path)
     if status is None or (pinned is not None and pinned[0] != identity(status)):
         return
-    bench.tree.unpin(path)
+    disk.tree.unpin(path)
     try:
         os.rmdir(target.name, dir_fd=target.directory)
     except OSError as error:

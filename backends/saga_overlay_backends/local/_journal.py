@@ -23,7 +23,7 @@ CLAIM: Final = b"claim"
 RECORD: Final = b"record"
 VERDICT: Final = b"verdict"
 #: Before the name of a journal that is not ready. Anyone may delete that one.
-DRAFT: Final = "new-"
+TEMPORARY: Final = "new-"
 _ORIGIN: Final = b"origin"
 _HEADER: Final = b"saga-overlay journal, format %d\n" % FORMAT
 _ANY_HEADER: Final = re.compile(rb"saga-overlay journal, format (\d{1,9})\n")
@@ -83,18 +83,18 @@ def _create(place: Place) -> int:
     if not sharing.is_shared(os.fstat(place.directory)):
         return place.open(flags)
     # It gets its name last, because a journal that others cannot read stops them all.
-    draft = Place(place.directory, DRAFT + place.name)
+    temporary = Place(place.directory, TEMPORARY + place.name)
     while True:
-        descriptor = draft.open(flags, 0o600)
+        descriptor = temporary.open(flags, 0o600)
         try:
             sharing.share(descriptor, place.directory)
-            draft.rename(place)
+            temporary.rename(place)
             return descriptor
         except FileNotFoundError:  # Someone took it for what a kill has left.
             os.close(descriptor)
         except BaseException:
             os.close(descriptor)
-            draft.unlink()
+            temporary.unlink()
             raise
 
 

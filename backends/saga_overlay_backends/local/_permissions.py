@@ -19,72 +19,72 @@ from saga_overlay.backend import (
     StorageError,
     ancestors,
 )
-from saga_overlay_backends.local import _attic as attic
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _metadata as metadata
+from saga_overlay_backends.local import _retention as retention
 from saga_overlay_backends.local._access import Access, grant
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
-from saga_overlay_backends.local._workbench import Workbench
 
 
-def shelter(bench: Workbench, item: Staging) -> Staging:
+def shelter(disk: Disk, item: Staging) -> Staging:
     """Have its slot be as hard to reach as its file is, or was, or is going to be."""
-    space, operation = bench.space, item.operation
+    space, operation = disk.space, item.operation
     for parent in [*ancestors(operation.path)][-2::-1]:
         if (name := item.new_parents.get(parent, parent)) not in space.guarded:
-            with _directory(bench, item, parent) as directory:
+            with _directory(disk, item, parent) as directory:
                 if directory is not None:
                     space.guard(Access.of(directory))
                     space.guarded.add(name)
     # A tail goes into the journal if the mode lets all read, but an ACL may still bar some.
-    barred = operation.action is Action.APPEND and bool(_access_at(bench, operation.path).rules)
+    barred = operation.action is Action.APPEND and bool(_access_at(disk, operation.path).rules)
     number = space.shelter(operation.slot, always=barred)
     return replace(item, operation=replace(operation, slot=number))
 
 
 @contextlib.contextmanager
-def _directory(bench: Workbench, item: Staging, path: str) -> Iterator[int | None]:
+def _directory(disk: Disk, item: Staging, path: str) -> Iterator[int | None]:
     """The one that is going to be at ``path``. ``None`` for one that is yet to be made."""
     with contextlib.ExitStack() as stack:
         try:
             if path in item.new_parents:
-                twin = bench.space.slot(item.new_parents[path])
+                twin = disk.space.slot(item.new_parents[path])
                 directory = stack.enter_context(opened(twin, DIRECTORY))
             else:
-                directory = bench.tree.directory(path)
+                directory = disk.tree.directory(path)
         except (FileNotFoundError, NotADirectoryError):
             directory = None
         yield directory
 
 
-def _create_as_open_would(bench: Workbench, item: Staging, slot: Place, *, private: bool) -> int:
+def _create_as_open_would(disk: Disk, item: Staging, slot: Place, *, private: bool) -> int:
     """What a directory hands down to a new file, it hands down through new directories too."""
     for parent in ancestors(item.operation.path):
-        with _directory(bench, item, parent) as directory:
+        with _directory(disk, item, parent) as directory:
             if directory is not None:
                 return metadata.create_in(directory, slot, private=private)
     raise AssertionError("the root is always there")
 
 
-def create(bench: Workbench, item: Staging, slot: Place) -> int:
+def create(disk: Disk, item: Staging, slot: Place) -> int:
     """Where others can get at it, a slot is private until it has its final permissions."""
-    before, shared = item.operation.before, bench.space.shared
+    before, shared = item.operation.before, disk.space.shared
     if item.like is None and item.operation.action is Action.CREATE:
-        return _create_as_open_would(bench, item, slot, private=shared)
+        return _create_as_open_would(disk, item, slot, private=shared)
     if item.operation.action is Action.REPLACE and entries.owners(before)[1:] != (os.getegid(),):
         # A user who is not in its group can still inherit that.
-        return _create_as_open_would(bench, item, slot, private=shared)
+        return _create_as_open_would(disk, item, slot, private=shared)
     mode = metadata.PRIVATE if shared else (before.mode or 0o600) & 0o777 | 0o400
     return slot.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
 
-def dress(bench: Workbench, item: Staging, descriptor: int, status: os.stat_result) -> bool:
+def set_metadata(disk: Disk, item: Staging, descriptor: int, status: os.stat_result) -> bool:
     """Give a staged file its metadata. False if it has that already."""
     operation, mode = item.operation, stat.S_IMODE(status.st_mode)
-    path, shared = operation.path, bench.space.shared
+    path, shared = operation.path, disk.space.shared
     if operation.action is Action.APPEND:
         if shared:  # Whoever recovers it has to read it.
-            grant(descriptor, _access_at(bench, path))
+            grant(descriptor, _access_at(disk, path))
         return shared
     as_it_is = not item.restricts and item.final_mode(mode) == mode
     if item.like is None and item.revives is None:
@@ -92,65 +92,65 @@ def dress(bench: Workbench, item: Staging, descriptor: int, status: os.stat_resu
         if shared or (
             item.data is None and not item.new_parents.keys().isdisjoint(ancestors(path))
         ):
-            access = _access_of_new_file(bench, item)
+            access = _access_of_new_file(disk, item)
         elif as_it_is:
             return False
         else:
             access = Access.of(descriptor)
     elif (
         as_it_is
-        and bench.renames.exchanges
+        and disk.renames.exchanges
         and (item.like, item.revives) == (path, None)
         and entries.has_only(operation.before, status)
         and metadata.is_bare(descriptor)
     ):
         return False
     else:
-        with model(bench, item) as original:
+        with model(disk, item) as original:
             metadata.copy_attributes(original, descriptor, path)
             access = Access.of(original)
     # An ACL gives the group's bits to others too.
     group = -1 if access.rules else access.group
-    reach = _reach(bench, item) if item.restricts else 0
+    reach = _reach(disk, item) if item.restricts else 0
     mode = item.final_mode(access.mode, group=group, reach=reach)
     metadata.give(descriptor, changed(access, mode=mode), path)
     return True
 
 
 @contextlib.contextmanager
-def model(bench: Workbench, item: Staging) -> Iterator[int]:
+def model(disk: Disk, item: Staging) -> Iterator[int]:
     """The file or directory whose metadata it takes."""
     if item.revives is not None:
         id, operation = item.revives
-        descriptor = attic.open_archived(bench.space.state, id, operation.slot)
+        descriptor = retention.open_archived(disk.space.state, id, operation.slot)
     else:
         assert item.like is not None
-        descriptor = _open_stored(bench, item.like)
+        descriptor = _open_stored(disk, item.like)
     try:
         yield descriptor
     finally:
         os.close(descriptor)
 
 
-def _open_stored(bench: Workbench, path: str) -> int:
+def _open_stored(disk: Disk, path: str) -> int:
     try:
-        return bench.tree.place(path).open()
+        return disk.tree.place(path).open()
     except (FileNotFoundError, NotADirectoryError):
         raise ConflictError(ConflictReason.DRIFT, [path]) from None
 
 
-def _access_at(bench: Workbench, path: str) -> Access:
-    descriptor = _open_stored(bench, path)
+def _access_at(disk: Disk, path: str) -> Access:
+    descriptor = _open_stored(disk, path)
     try:
         return Access.of(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _access_of_new_file(bench: Workbench, item: Staging) -> Access:
+def _access_of_new_file(disk: Disk, item: Staging) -> Access:
     """Ask the kernel, by making an empty one."""
-    sample = bench.space.beside(item.operation.slot, ".held", create=True)
-    descriptor = _create_as_open_would(bench, item, sample, private=False)
+    sample = disk.space.beside(item.operation.slot, ".held", create=True)
+    descriptor = _create_as_open_would(disk, item, sample, private=False)
     try:
         return Access.of(descriptor)
     finally:
@@ -158,18 +158,18 @@ def _access_of_new_file(bench: Workbench, item: Staging) -> Access:
         sample.unlink()
 
 
-def _reach(bench: Workbench, item: Staging) -> int:
+def _reach(disk: Disk, item: Staging) -> int:
     """The permission bits that count: none but the owner's, below a directory that is closed."""
     for parent in ancestors(item.operation.path):
-        with _directory(bench, item, parent) as directory:
+        with _directory(disk, item, parent) as directory:
             if directory is not None and not os.fstat(directory).st_mode & 0o011:
                 return 0
     return 0o077
 
 
-def check_writable(bench: Workbench, path: str) -> None:
+def check_writable(disk: Disk, path: str) -> None:
     """Not by opening it, which would tell a watcher that it was written."""
-    place = bench.tree.find(path)
+    place = disk.tree.find(path)
     if place is None or os.access(place.name, os.W_OK, dir_fd=place.directory, effective_ids=True):
         return
     if place.stat() is not None:
@@ -185,10 +185,10 @@ def mark_of(access: Access) -> str:
     return f"acl{zlib.crc32(rules.encode()):08x}" if rules else ""
 
 
-def check_access_as_left(bench: Workbench, item: Staging, left: Entry) -> None:
+def check_access_as_left(disk: Disk, item: Staging, left: Entry) -> None:
     """An undo must not revert a later ``chown`` or ``setfacl``."""
     operation = item.operation
-    now, same_inode = _access_at(bench, operation.path), entries.same_inode(operation.before, left)
+    now, same_inode = _access_at(disk, operation.path), entries.same_inode(operation.before, left)
     new_owners = (now.owner, now.group) != entries.owners(left)
     mark = left.version.rpartition(":")[2]
     new_acl = mark_of(now) != mark
@@ -197,7 +197,7 @@ def check_access_as_left(bench: Workbench, item: Staging, left: Entry) -> None:
     if item.revives is None:
         changed_since = same_inode and (new_owners or (new_acl and bool(mark)))
     else:
-        with model(bench, item) as descriptor:
+        with model(disk, item) as descriptor:
             backup = Access.of(descriptor)
         new_owners &= (backup.owner, backup.group) == entries.owners(item.revives[1].before)
         comparable = (same_inode or backup.rules) if mark else not backup.rules

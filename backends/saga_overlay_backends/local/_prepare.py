@@ -20,27 +20,27 @@ from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _permissions as permissions
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._access import Access
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
-from saga_overlay_backends.local._workbench import Workbench
 
 
-def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
+def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
     """``offset`` is where in the journal the operation is going to be."""
     if item.left is not None:
-        permissions.check_access_as_left(bench, item, item.left)
-    if bench.space.shared:
-        item = permissions.shelter(bench, item)
+        permissions.check_access_as_left(disk, item, item.left)
+    if disk.space.shared:
+        item = permissions.shelter(disk, item)
     operation = item.operation
     path, action = operation.path, operation.action
     if action is Action.APPEND and appends.fits_in_journal(item):
-        return replace(operation, memo=_append_memo(bench, item, offset))
-    slot = bench.space.slot(operation.slot, create=True)
-    directory = bench.tree.nearest(path)
+        return replace(operation, memo=_append_memo(disk, item, offset))
+    slot = disk.space.slot(operation.slot, create=True)
+    directory = disk.tree.nearest(path)
     if action is Action.MKDIR and item.revives is not None:
-        _revive_directory(bench, item, slot)
+        _revive_directory(disk, item, slot)
     elif action is Action.MKDIR and item.like is not None:
-        twin_of(bench, item.like, slot)
-    elif action is Action.RMDIR and (place := bench.tree.find(path)) and (found := place.stat()):
+        twin_of(disk, item.like, slot)
+    elif action is Action.RMDIR and (place := disk.tree.find(path)) and (found := place.stat()):
         before = replace(operation.before, mode=stat.S_IMODE(found.st_mode))
         operation = replace(operation, before=before)
     if action is Action.MKDIR and item.mode is not None:
@@ -50,21 +50,21 @@ def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
         parent_mode = f":{stat.S_IMODE(os.fstat(directory).st_mode):o}" if removes else ""
         return replace(operation, memo=f"{offset}{parent_mode}")
     if item.like is not None and not item.force:
-        permissions.check_writable(bench, item.like)
-    descriptor = slot.open() if item.data is None else permissions.create(bench, item, slot)
+        permissions.check_writable(disk, item.like)
+    descriptor = slot.open() if item.data is None else permissions.create(disk, item, slot)
     try:
         if item.data:
             system.write_all(descriptor, item.data)
-        if bench.durable:
+        if disk.durable:
             system.start_writeback(descriptor)
         status, mark = os.fstat(descriptor), ""
-        if permissions.dress(bench, item, descriptor, status):
+        if permissions.set_metadata(disk, item, descriptor, status):
             status, mark = os.fstat(descriptor), permissions.mark_of(Access.of(descriptor))
     finally:
         os.close(descriptor)
-    memo = _append_memo(bench, item, offset) if action is Action.APPEND else str(offset)
+    memo = _append_memo(disk, item, offset) if action is Action.APPEND else str(offset)
     if action is Action.REPLACE:
-        bench.renames.hold(slot, bench.tree.place(path))
+        disk.renames.hold(slot, disk.tree.place(path))
     after = Entry(
         kind=Kind.FILE,
         size=operation.after.size,
@@ -75,10 +75,10 @@ def prepare(bench: Workbench, item: Staging, offset: int) -> Operation:
     return replace(operation, after=after, memo=memo)
 
 
-def twin_of(bench: Workbench, path: str, slot: Place) -> None:
+def twin_of(disk: Disk, path: str, slot: Place) -> None:
     """Make an empty directory with the metadata of the one at ``path``, if there is one."""
     try:
-        original = bench.tree.directory(path)
+        original = disk.tree.directory(path)
     except (FileNotFoundError, NotADirectoryError):
         return
     os.mkdir(slot.name, dir_fd=slot.directory)
@@ -86,13 +86,13 @@ def twin_of(bench: Workbench, path: str, slot: Place) -> None:
         _imitate(original, twin, path)
 
 
-def _revive_directory(bench: Workbench, item: Staging, slot: Place) -> None:
+def _revive_directory(disk: Disk, item: Staging, slot: Place) -> None:
     os.mkdir(slot.name, dir_fd=slot.directory)
     # A copy of the store may have left out the history's empty directories.
     with (
         opened(slot, DIRECTORY) as twin,
         contextlib.suppress(FileNotFoundError),
-        permissions.model(bench, item) as original,
+        permissions.model(disk, item) as original,
     ):
         _imitate(original, twin, item.operation.path)
 
@@ -102,10 +102,10 @@ def _imitate(original: int, twin: int, path: str) -> None:
     metadata.give(twin, Access.of(original), path)
 
 
-def _append_memo(bench: Workbench, item: Staging, offset: int) -> str:
-    place = bench.tree.place(item.operation.path)
+def _append_memo(disk: Disk, item: Staging, offset: int) -> str:
+    place = disk.tree.place(item.operation.path)
     with opened(place, os.O_RDWR) as target:
-        if (mount := system.mount_of(target)) != bench.mount:
+        if (mount := system.mount_of(target)) != disk.mount:
             code = errno.EBUSY if system.mount_of(place.directory) != mount else errno.EXDEV
             raise OSError(code, os.strerror(code))
         return appends.memo(offset, target, item)

@@ -17,108 +17,108 @@ from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _spares as spares
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local import _times as times
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._prepare import twin_of
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
-from saga_overlay_backends.local._workbench import Workbench
 
 
-def secure(bench: Workbench, operation: Operation) -> Place | None:
+def secure(disk: Disk, operation: Operation) -> Place | None:
     """Give what is to be displaced its spare. Return that, if it has content to flush."""
-    target, before = _target(bench, operation.path), operation.before
+    target, before = _target(disk, operation.path), operation.before
     status = target.stat()
     if status is None or entries.kind_of(status.st_mode) is not before.kind:
         raise _drift(operation.path)
     if before.kind is Kind.FILE and not entries.untouched(status, before, False):
         raise _drift(operation.path)
     try:
-        copy = spares.make(bench, operation, target)
+        copy = spares.make(disk, operation, target)
     except FileNotFoundError:
         raise _drift(operation.path) from None
     except OSError as error:
         crossed = error.errno == errno.EXDEV and before.kind is Kind.FILE
-        if crossed and system.mount_of(target.directory) == bench.mount:
+        if crossed and system.mount_of(target.directory) == disk.mount:
             # It is a mount point itself, of which a rename would have said this.
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY)) from None
         raise
     if before.kind is Kind.FILE and not before.shared and (status := target.stat()):
-        bench.linked[operation.slot] = status.st_ctime_ns
+        disk.linked[operation.slot] = status.st_ctime_ns
     return copy
 
 
-def publish(bench: Workbench, operation: Operation) -> None:
+def publish(disk: Disk, operation: Operation) -> None:
     """Compare, swap, and check what was displaced. Undoing a mismatch is left to the rollback."""
     path, action, before = operation.path, operation.action, operation.before
-    bench.before_naming(path)
-    target, slot = _target(bench, path), bench.space.slot(operation.slot)
+    disk.before_naming(path)
+    target, slot = _target(disk, path), disk.space.slot(operation.slot)
     if action in (Action.CREATE, Action.REPLACE):
-        _date(bench, operation, slot)
-    if bench.volume.remote:
+        _date(disk, operation, slot)
+    if disk.volume.remote:
         system.refresh(target)
-    if before.kind is Kind.FILE and not _is_base(bench, operation, target.stat()):
+    if before.kind is Kind.FILE and not _is_base(disk, operation, target.stat()):
         raise _drift(path)
-    assert bench.tried is not None
-    bench.tried[operation.slot] = time.time_ns()
+    assert disk.tried is not None
+    disk.tried[operation.slot] = time.time_ns()
     try:
         if action is Action.APPEND:
-            _append(bench, operation, target)
+            _append(disk, operation, target)
             return
         if action is Action.REPLACE:
-            bench.renames.swap(slot, target)
+            disk.renames.swap(slot, target)
         elif action is Action.CREATE:
-            bench.renames.move(slot, target)
+            disk.renames.move(slot, target)
         elif action is Action.DELETE:
             target.rename(slot)
         elif action is Action.MKDIR:
-            _make_directory(bench, operation, slot, target)
+            _make_directory(disk, operation, slot, target)
         else:
-            _remove_directory(bench, path, slot, target)
+            _remove_directory(disk, path, slot, target)
     except OSError as error:
         if error.errno == errno.ENOENT and action is Action.DELETE:
-            del bench.tried[operation.slot]
+            del disk.tried[operation.slot]
         if error.errno == errno.ENOENT and action in (Action.CREATE, Action.MKDIR):
             raise ConflictError(ConflictReason.PARENT_CHANGED, [path.rpartition("/")[0]]) from None
         if isinstance(error, FileExistsError) or error.errno in (errno.ENOENT, errno.ENOTEMPTY):
             raise _drift(path) from None
         raise
-    bench.touch(path)
+    disk.touch(path)
     if operation.after.kind is Kind.MISSING:
-        bench.vacated.add(path)
+        disk.vacated.add(path)
     if before.kind is Kind.FILE and not entries.holds(slot, before, thorough=True):
-        bench.swapped_out.add(operation.slot)
+        disk.swapped_out.add(operation.slot)
         raise _drift(path)
 
 
-def is_in_place(bench: Workbench, operation: Operation) -> bool:
+def is_in_place(disk: Disk, operation: Operation) -> bool:
     """Whether the path is still as the operation left it. Others may append beside an append."""
     after = operation.after
     if after.kind is Kind.DIRECTORY:
         return True  # It is pinned, and checked with the other directories.
-    target = bench.tree.find(operation.path)
-    if target is not None and bench.volume.remote:
+    target = disk.tree.find(operation.path)
+    if target is not None and disk.volume.remote:
         system.refresh(target)
     status = None if target is None else target.stat()
     if target is None or status is None:
         return after.kind is Kind.MISSING
     if operation.action is Action.APPEND:
-        end = appends.start_of(bench, operation) + after.size
+        end = appends.start_of(disk, operation) + after.size
         if status.st_size < end or not entries.is_inode(status, operation.before):
             return False
         with opened(target) as descriptor:
-            return appends.tail_is_ours(bench, operation, descriptor, end)
+            return appends.tail_is_ours(disk, operation, descriptor, end)
     if after.kind is Kind.MISSING:
         return False
-    unwritten = bench.signatures.get(operation.slot) == entries.signature(status)
+    unwritten = disk.signatures.get(operation.slot) == entries.signature(status)
     return unwritten or entries.holds(target, entries.distrust(after))
 
 
-def _target(bench: Workbench, path: str) -> Place:
+def _target(disk: Disk, path: str) -> Place:
     try:
-        return bench.tree.place(path)
+        return disk.tree.place(path)
     except (FileNotFoundError, NotADirectoryError):
         raise ConflictError(ConflictReason.PARENT_CHANGED, [path.rpartition("/")[0]]) from None
 
 
-def _is_base(bench: Workbench, operation: Operation, status: os.stat_result | None) -> bool:
+def _is_base(disk: Disk, operation: Operation, status: os.stat_result | None) -> bool:
     if status is None:
         return False
     if _is_blind(operation):
@@ -126,7 +126,7 @@ def _is_base(bench: Workbench, operation: Operation, status: os.stat_result | No
     # With a spare's link the file has two names, and then `untouched` ignores the change time.
     return (
         entries.untouched(status, operation.before, operation.action is Action.APPEND)
-        and bench.linked.pop(operation.slot, status.st_ctime_ns) == status.st_ctime_ns
+        and disk.linked.pop(operation.slot, status.st_ctime_ns) == status.st_ctime_ns
     )
 
 
@@ -135,52 +135,52 @@ def _is_blind(operation: Operation) -> bool:
     return operation.action is Action.APPEND and operation.before.sha256 is None
 
 
-def _date(bench: Workbench, operation: Operation, slot: Place) -> None:
+def _date(disk: Disk, operation: Operation, slot: Place) -> None:
     staged = slot.stat()
     if staged is None:
         return  # The rename reports that.
-    now = times.move_on(slot, remote=bench.volume.remote)
+    now = times.move_on(slot, remote=disk.volume.remote)
     # No later write gets this very time, unless the file system has rounded it.
     exact = (status := slot.stat()) is not None and status.st_mtime_ns == now
     if status and exact and entries.signature(staged) == operation.after.version:
-        bench.signatures[operation.slot] = entries.signature(status)
+        disk.signatures[operation.slot] = entries.signature(status)
 
 
-def _append(bench: Workbench, operation: Operation, target: Place) -> None:
-    assert bench.tried is not None
-    base, when, blind = operation.before, bench.tried.pop(operation.slot), _is_blind(operation)
+def _append(disk: Disk, operation: Operation, target: Place) -> None:
+    assert disk.tried is not None
+    base, when, blind = operation.before, disk.tried.pop(operation.slot), _is_blind(operation)
     with opened(target, os.O_RDWR | os.O_APPEND) as descriptor:
         status = os.fstat(descriptor)
         fits = appends.has_base(operation, descriptor) if blind else status.st_size == base.size
         if not (fits and entries.is_inode(status, base)):
             raise _drift(operation.path)
-        bench.tried[operation.slot] = when
-        bench.dirty_files.add(operation.path)
+        disk.tried[operation.slot] = when
+        disk.dirty_files.add(operation.path)
         try:
-            whole = appends.append(bench, operation, descriptor)
+            whole = appends.append(disk, operation, descriptor)
         finally:
             if os.lseek(descriptor, 0, os.SEEK_CUR) == 0:
-                del bench.tried[operation.slot]  # Not a byte was written.
-        if not (whole and (blind or appends.start_of(bench, operation) == base.size)):
+                del disk.tried[operation.slot]  # Not a byte was written.
+        if not (whole and (blind or appends.start_of(disk, operation) == base.size)):
             raise _drift(operation.path)
 
 
-def _make_directory(bench: Workbench, operation: Operation, slot: Place, target: Place) -> None:
+def _make_directory(disk: Disk, operation: Operation, slot: Place, target: Place) -> None:
     # Transactions on different files share a new parent, so another may have just made it.
     with contextlib.suppress(FileExistsError):
         if slot.stat() is None:
             os.mkdir(target.name, operation.after.mode or 0o777, dir_fd=target.directory)
         else:
-            bench.renames.move(slot, target)
-            bench.arrived.add(operation.path)
+            disk.renames.move(slot, target)
+            disk.arrived.add(operation.path)
     try:
-        bench.tree.directory(operation.path)
+        disk.tree.directory(operation.path)
     except NotADirectoryError:
         raise _drift(operation.path) from None
-    bench.dirty_directories.add(operation.path)
+    disk.dirty_directories.add(operation.path)
 
 
-def _remove_directory(bench: Workbench, path: str, slot: Place, target: Place) -> None:
+def _remove_directory(disk: Disk, path: str, slot: Place, target: Place) -> None:
     """Move it to its slot, so that the undo needs no space and loses no metadata."""
     with opened(target, DIRECTORY) as directory:
         if os.listdir(directory):
@@ -191,17 +191,17 @@ def _remove_directory(bench: Workbench, path: str, slot: Place, target: Place) -
             if error.errno != errno.EXDEV:
                 raise
             # overlayfs cannot rename a directory of a lower layer, so a twin stands in for it.
-            twin_of(bench, path, slot)
-            if bench.durable:
+            twin_of(disk, path, slot)
+            if disk.durable:
                 system.flush_all([slot, slot.directory])
             os.rmdir(target.name, dir_fd=target.directory)
         else:
             if system.names_in(directory):
                 raise _drift(path)
-            if path in bench.dirty_directories:
-                bench.dirty_slots.append(slot)
-    bench.tree.unpin(path)
-    bench.dirty_directories.discard(path)
+            if path in disk.dirty_directories:
+                disk.dirty_slots.append(slot)
+    disk.tree.unpin(path)
+    disk.dirty_directories.discard(path)
 
 
 def _drift(path: str) -> ConflictError:

@@ -27,13 +27,14 @@ from saga_overlay.backend import (
     ancestors,
 )
 from saga_overlay_backends.local import _appends as appends
-from saga_overlay_backends.local import _attic as attic
 from saga_overlay_backends.local import _backward as backward
 from saga_overlay_backends.local import _journal as journal_format
 from saga_overlay_backends.local import _marks as marks
 from saga_overlay_backends.local import _metadata as metadata
+from saga_overlay_backends.local import _retention as retention
 from saga_overlay_backends.local import _spares as spares
 from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._entries import CHUNK
 from saga_overlay_backends.local._journal import CLAIM, RECORD, JournalFile
 from saga_overlay_backends.local._prepare import prepare
@@ -43,19 +44,18 @@ from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._space import Seal, slot_path, transactions
 from saga_overlay_backends.local._system import Place
 from saga_overlay_backends.local._tree import Explained, Tree, failure, identity
-from saga_overlay_backends.local._workbench import Workbench
 
 #: More slots than this are deleted in parallel instead.
 _REAPED_AT_MOST: Final = 3
 
 
 class LocalSession(Session):
-    def __init__(self, root: Root, bench: Workbench, journal: JournalFile) -> None:
+    def __init__(self, root: Root, disk: Disk, journal: JournalFile) -> None:
         self._root = root
-        self._bench = bench
-        self._space = bench.space
+        self._disk = disk
+        self._space = disk.space
         self._journal = journal
-        bench.volume = root.volume
+        disk.volume = root.volume
         #: The slots and spares that are yet to be flushed, and whether any name of one is.
         self._prepared: list[Place] = []
         self._named = False
@@ -73,11 +73,11 @@ class LocalSession(Session):
             contents = journal_format.parse(journal_format.read(self._journal.descriptor))
             origin = journal_format.origin_of(self._space.state, self._journal.descriptor)
             self._journal.adopt(contents)
-            self._bench.copied = contents.origin != origin
+            self._disk.copied = contents.origin != origin
 
     def probe(self) -> Renames:
         slot = self._space.slot
-        return Renames.probe(slot(0), slot(1), slot(2), durable=self._bench.durable)
+        return Renames.probe(slot(0), slot(1), slot(2), durable=self._disk.durable)
 
     def claim(self, record: bytes) -> None:
         with Explained("write to", STATE_DIRECTORY):
@@ -95,25 +95,23 @@ class LocalSession(Session):
                 self._leave_mark()
             if all(verdict is not Verdict.COMMIT for verdict, _ in self._journal.verdicts):
                 for operation in operations:
-                    spares.drop(self._bench, operation)
+                    spares.drop(self._disk, operation)
         self.claim(record)
 
-    def carry_on(self, operations: Sequence[Operation]) -> None:
+    def resume(self, operations: Sequence[Operation]) -> None:
         """When they were published is not known, so no timestamp vouches for their files."""
-        self._bench.tried = dict.fromkeys((operation.slot for operation in operations), 0)
+        self._disk.tried = dict.fromkeys((operation.slot for operation in operations), 0)
 
     def create_slot(self, slot: int, path: str) -> BinaryIO:
         # Not through the pinned tree: unclaimed, these directories may still come and go.
         try:
-            with Tree(os.dup(self._bench.tree.root)) as tree:
+            with Tree(os.dup(self._disk.tree.root)) as tree:
                 place = self._space.slot(slot, create=True)
                 descriptor = metadata.create_in(
                     tree.nearest(path), place, private=self._space.shared
                 )
                 return (
-                    system.EagerWriter(descriptor)
-                    if self._bench.durable
-                    else open(descriptor, "wb")
+                    system.EagerWriter(descriptor) if self._disk.durable else open(descriptor, "wb")
                 )
         except OSError as error:
             raise self._explain("stage", path, error) from error
@@ -127,11 +125,11 @@ class LocalSession(Session):
         for item in batch:
             try:
                 if item.cuts:
-                    appends.refuse_if_written(self._bench, item.operation.path)
-                operation = prepare(self._bench, item, self._journal.length)
-                if self._bench.tears and operation.action in spares.DISPLACING:
+                    appends.refuse_if_written(self._disk, item.operation.path)
+                operation = prepare(self._disk, item, self._journal.length)
+                if self._disk.tears and operation.action in spares.DISPLACING:
                     self._named = True
-                    self._prepared += filter(None, [secure(self._bench, operation)])
+                    self._prepared += filter(None, [secure(self._disk, operation)])
             except OSError as error:
                 raise self._explain("stage", item.operation.path, error) from error
             if _is_staged(operation):
@@ -146,7 +144,7 @@ class LocalSession(Session):
         space, journal = self._space, self._journal
         with Explained("write to", STATE_DIRECTORY):
             journal.append(RECORD, record)
-            if self._bench.durable:
+            if self._disk.durable:
                 names = space.directories() if self._named or not space.sealed.length else []
                 if self._prepared:
                     system.start_writeback(journal.descriptor)
@@ -155,34 +153,34 @@ class LocalSession(Session):
                 self._show_journal()
             self._prepared, self._named = [], False
             # A recoverer must not vouch for a last batch whose slots may never have been flushed.
-            if self._bench.tried is not None:
+            if self._disk.tried is not None:
                 space.seal(Seal(journal.length, journal.claims_end))
 
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
         """Ends with the second barrier: the directories, and the files that were appended to."""
-        bench = self._bench
+        disk = self._disk
         for operation in batch:
             try:
-                publish(bench, operation)
+                publish(disk, operation)
             except OSError as error:
                 raise self._explain("change", operation.path, error) from error
             tick()
         with Explained("flush", ""):
-            nested = bench.durable and any(bench.dirty_directories)
+            nested = disk.durable and any(disk.dirty_directories)
             if nested and len(transactions(system.names_in(self._space.state))) > 1:
                 # Another transaction may have made one of the parents, and not flushed it yet.
-                for directory in list(bench.dirty_directories):
-                    bench.dirty_directories.update(ancestors(directory))
-            bench.flush()
+                for directory in list(disk.dirty_directories):
+                    disk.dirty_directories.update(ancestors(directory))
+            disk.flush()
 
     def verify(self, operations: Sequence[Operation]) -> None:
         if not operations:
             return
         with Explained("check", ""):
             self._check_root()
-            if moved := self._bench.tree.moved():
+            if moved := self._disk.tree.moved():
                 raise ConflictError(ConflictReason.PARENT_CHANGED, moved)
-            changed = [op.path for op in operations if not is_in_place(self._bench, op)]
+            changed = [op.path for op in operations if not is_in_place(self._disk, op)]
         if changed:
             raise ConflictError(ConflictReason.PARITY, changed)
 
@@ -198,36 +196,36 @@ class LocalSession(Session):
                         journal.record_verdict(round, verdict)
                 return verdict
             verdict = journal.record_verdict(round, verdict)
-            if not self._bench.durable:
+            if not self._disk.durable:
                 self._show_journal()
         # A cleanup that has removed the seal has begun on the slots, so nothing vouches for them.
-        if not (verdict is Verdict.COMMIT and self._bench.tears and not self._space.sealed.length):
+        if not (verdict is Verdict.COMMIT and self._disk.tears and not self._space.sealed.length):
             with contextlib.suppress(OSError):
                 self._space.seal(Seal(journal.length, journal.claims_end))
         return verdict
 
     def observe(self, operation: Operation) -> Observation:
-        self._bench.tree.following = True
+        self._disk.tree.following = True
         with Explained("check", operation.path):
-            return backward.observe(self._bench, operation)
+            return backward.observe(self._disk, operation)
 
     def revert(self, operation: Operation) -> None:
         with Explained("restore", operation.path):
-            backward.revert(self._bench, operation)
+            backward.revert(self._disk, operation)
 
     def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
         with Explained("resolve", operation.path):
-            kept = (backward.restore if restore else backward.keep_current)(self._bench, operation)
+            kept = (backward.restore if restore else backward.keep_current)(self._disk, operation)
         return None if kept is None else self._kept(operation.path, kept)
 
     def flush(self) -> None:
         with Explained("flush", ""):
-            self._bench.flush()
+            self._disk.flush()
 
     def finish(
         self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
     ) -> list[Kept]:
-        bench, space = self._bench, self._space
+        disk, space = self._disk, self._space
         published = bool(operations) or space.sealed.length > 0
         with Explained("clean up", STATE_DIRECTORY):
             if published:
@@ -235,18 +233,18 @@ class LocalSession(Session):
             kept = [
                 self._kept(op.path, space.keep(space.slot(op.slot), str(op.slot)))
                 for op in operations
-                if backward.is_stray(bench, op, committed=committed)
+                if backward.is_stray(disk, op, committed=committed)
             ]
             if archive is not None:
                 for operation in archive.operations if self._adopted else ():
-                    spares.mend_archive(bench, operation)
-                attic.store(space, archive, bench.durable)
+                    spares.mend_archive(disk, operation)
+                retention.store(space, archive, disk.durable)
             endings = space.endings()
             # NFS gives a deleted file another name for as long as it is open.
-            if committed and len(operations) <= _REAPED_AT_MOST and not bench.volume.remote:
+            if committed and len(operations) <= _REAPED_AT_MOST and not disk.volume.remote:
                 self._hold_small_slots(operations)
             named = committed or self._void_journal(endings, published)
-            if committed and published and bench.tears:
+            if committed and published and disk.tears:
                 # There names go in any order. Under a seal, a missing journal would count as
                 # lost, and a slot that has lost its blocks as someone's version to keep.
                 space.unseal(endings)
@@ -283,7 +281,7 @@ class LocalSession(Session):
                 self._journal.close(self._deleted.append if later else os.close)
             finally:
                 self._space.close()
-                self._bench.tree.close()
+                self._disk.tree.close()
                 system.reaper.close(self._deleted)
 
     def _leave_mark(self) -> None:
@@ -293,7 +291,7 @@ class LocalSession(Session):
 
     def _show_journal(self) -> None:
         """Other machines see nothing of a write that is still in this one's cache."""
-        if self._bench.volume.remote:
+        if self._disk.volume.remote:
             system.send_all([self._journal.descriptor])
 
     def _void_journal(self, endings: list[str], published: bool) -> bool:
@@ -302,7 +300,7 @@ class LocalSession(Session):
         The slots are the evidence that a rollback goes by. None may be repeated on half of it.
         """
         space, journal = self._space, self._journal
-        logged = self._bench.durable and published
+        logged = self._disk.durable and published
         space.unseal(endings)
         if logged:
             system.flush(space.state)
@@ -326,7 +324,7 @@ class LocalSession(Session):
                     self._deleted.append(self._space.slot(operation.slot).open())
 
     def _check_root(self) -> None:
-        state = Place(self._bench.tree.root, STATE_DIRECTORY).stat()
+        state = Place(self._disk.tree.root, STATE_DIRECTORY).stat()
         if self._root.has_moved():
             raise ConflictError(ConflictReason.ROOT_CHANGED, [self._root.path])
         if state is None or identity(state) != identity(os.fstat(self._space.state)):
@@ -337,7 +335,7 @@ class LocalSession(Session):
 
     def _explain(self, doing: str, path: str, error: OSError) -> Exception:
         if error.errno == errno.EXDEV:
-            return self._bench.tree.crossing(path)
+            return self._disk.tree.crossing(path)
         return failure(doing, path, error)
 
 

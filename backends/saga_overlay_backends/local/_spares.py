@@ -13,30 +13,30 @@ import stat
 from typing import Final
 
 from saga_overlay.backend import Action, InvalidInputError, Kind, Operation
-from saga_overlay_backends.local import _attic as attic
 from saga_overlay_backends.local import _metadata as metadata
+from saga_overlay_backends.local import _retention as retention
 from saga_overlay_backends.local import _system as system
+from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
-from saga_overlay_backends.local._workbench import Workbench
 
 _SUFFIX: Final = ".spare"
-_DRAFT: Final = ".draft"
+_TEMPORARY: Final = ".draft"
 DISPLACING: Final = (Action.REPLACE, Action.DELETE, Action.RMDIR)
 
 
-def make(bench: Workbench, operation: Operation, target: Place) -> Place | None:
+def make(disk: Disk, operation: Operation, target: Place) -> Place | None:
     """Return the spare if it is a new inode, which needs a flush besides that of its name."""
-    spare = bench.space.beside(operation.slot, _SUFFIX, create=True)
+    spare = disk.space.beside(operation.slot, _SUFFIX, create=True)
     return spare if _duplicate(target, spare, operation.path) else None
 
 
-def ensure(bench: Workbench, operation: Operation) -> None:
+def ensure(disk: Disk, operation: Operation) -> None:
     """Before a backup is moved back. Its transaction may have made no spares."""
-    slot, spare = bench.space.slot(operation.slot), bench.space.beside(operation.slot, _SUFFIX)
-    if not bench.tears or operation.action not in DISPLACING or spare.stat() is not None:
+    slot, spare = disk.space.slot(operation.slot), disk.space.beside(operation.slot, _SUFFIX)
+    if not disk.tears or operation.action not in DISPLACING or spare.stat() is not None:
         return
     try:
-        _duplicate_whole(bench, operation, slot, _SUFFIX)
+        _duplicate_whole(disk, operation, slot, _SUFFIX)
         system.flush(spare.directory)
     except OSError as error:
         # A rollback must go on without room.
@@ -44,56 +44,56 @@ def ensure(bench: Workbench, operation: Operation) -> None:
             raise
 
 
-def drop(bench: Workbench, operation: Operation) -> None:
+def drop(disk: Disk, operation: Operation) -> None:
     """A file that is back in its place must not pass for one that has other names."""
     if operation.before.kind is Kind.FILE:
-        bench.space.beside(operation.slot, _SUFFIX).unlink()
+        disk.space.beside(operation.slot, _SUFFIX).unlink()
 
 
-def mend(bench: Workbench, operation: Operation) -> None:
+def mend(disk: Disk, operation: Operation) -> None:
     """Refill a slot if a rename between it and its path was torn."""
-    slot, spare = bench.space.slot(operation.slot), bench.space.beside(operation.slot, _SUFFIX)
+    slot, spare = disk.space.slot(operation.slot), disk.space.beside(operation.slot, _SUFFIX)
     if spare.stat() is None:
         return
     try:
-        target = bench.tree.find(operation.path)
+        target = disk.tree.find(operation.path)
     except InvalidInputError:  # A parent has become a link.
         return
     inside, outside = slot.stat(), target and target.stat()
     if inside is None:
         # Without an exchange, the old file gets to its slot by a rename of its own.
-        by_links = operation.action is Action.REPLACE and not bench.renames.exchanges
+        by_links = operation.action is Action.REPLACE and not disk.renames.exchanges
         torn = outside is None or by_links
     else:
         swapped = operation.action is Action.REPLACE
         torn = swapped and outside is not None and os.path.samestat(inside, outside)
     if torn:
-        _refill(bench, operation)
+        _refill(disk, operation)
 
 
-def mend_archive(bench: Workbench, operation: Operation) -> None:
+def mend_archive(disk: Disk, operation: Operation) -> None:
     """Refill a slot if its move into the history was torn."""
-    space = bench.space
+    space = disk.space
     if space.slot(operation.slot).stat() is None and space.beside(operation.slot, _SUFFIX).stat():
         try:
-            os.close(attic.open_archived(space.state, space.id, operation.slot))
+            os.close(retention.open_archived(space.state, space.id, operation.slot))
         except FileNotFoundError:
-            _refill(bench, operation)
+            _refill(disk, operation)
 
 
-def _refill(bench: Workbench, operation: Operation) -> None:
-    _duplicate_whole(bench, operation, bench.space.beside(operation.slot, _SUFFIX), "")
+def _refill(disk: Disk, operation: Operation) -> None:
+    _duplicate_whole(disk, operation, disk.space.beside(operation.slot, _SUFFIX), "")
 
 
-def _duplicate_whole(bench: Workbench, operation: Operation, source: Place, suffix: str) -> None:
-    """By way of a draft, because the next recoverer takes a slot or spare as it finds it."""
-    draft = bench.space.beside(operation.slot, _DRAFT, create=True)
+def _duplicate_whole(disk: Disk, operation: Operation, source: Place, suffix: str) -> None:
+    """By way of a temporary, because the next recoverer takes a slot or spare as it finds it."""
+    temporary = disk.space.beside(operation.slot, _TEMPORARY, create=True)
     # After a torn rename, this can be the one name of a directory that has its files back.
-    if (status := draft.stat()) is not None and not stat.S_ISDIR(status.st_mode):
-        draft.unlink()
-    if _duplicate(source, draft, operation.path) and bench.durable:
-        system.flush_place(draft)
-    draft.rename(bench.space.beside(operation.slot, suffix, create=True))
+    if (status := temporary.stat()) is not None and not stat.S_ISDIR(status.st_mode):
+        temporary.unlink()
+    if _duplicate(source, temporary, operation.path) and disk.durable:
+        system.flush_place(temporary)
+    temporary.rename(disk.space.beside(operation.slot, suffix, create=True))
 
 
 def _duplicate(source: Place, copy: Place, path: str) -> bool:

@@ -11,14 +11,14 @@ from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, StorageErro
 from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._access import ALL, SEARCH, Access, grant
-from saga_overlay_backends.local._journal import DRAFT
+from saga_overlay_backends.local._journal import TEMPORARY
 from saga_overlay_backends.local._space import FOLDERS, is_id, subdirectory
 from saga_overlay_backends.local._system import DIRECTORY, Place, names_in, opened
 
 _IGNORE: Final = f"{STATE_DIRECTORY}/.gitignore"
-_BADGE: Final = "badge-"
+_STORE_ID: Final = "badge-"
 #: How the names of files that hold nothing of a user's begin.
-_PUBLIC: Final = (".gitignore", _BADGE, "mark-", DRAFT)
+_PUBLIC: Final = (".gitignore", _STORE_ID, "mark-", TEMPORARY)
 
 
 def open_state(root: int, path: str, *, create: bool, durable: bool) -> int | None:
@@ -43,26 +43,28 @@ def open_state(root: int, path: str, *, create: bool, durable: bool) -> int | No
 def save(state: int, folder: str, name: str, data: bytes, mode: int, *, durable: bool) -> None:
     """Write ``<folder>/<name>.json``, whole or not at all."""
     with subdirectory(state, folder, create=True, durable=durable) as directory:
-        draft = Place(directory, f"{name}.new")
+        temporary = Place(directory, f"{name}.new")
         try:
-            draft.unlink()
-            with open(draft.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            temporary.unlink()
+            with open(temporary.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 if sharing.is_shared(os.fstat(state)):
                     sharing.share(file.fileno(), directory)
                 file.write(data)
                 file.flush()
                 system.flush(file.fileno())
-            draft.rename(Place(directory, f"{name}.json"))
+            temporary.rename(Place(directory, f"{name}.json"))
         finally:
-            draft.unlink()
+            temporary.unlink()
         system.flush(directory)
 
 
-def badges(state: int, *, create: bool, durable: bool) -> list[str]:
-    found = [name.removeprefix(_BADGE) for name in os.listdir(state) if name.startswith(_BADGE)]
+def store_ids(state: int, *, create: bool, durable: bool) -> list[str]:
+    found = [
+        name.removeprefix(_STORE_ID) for name in os.listdir(state) if name.startswith(_STORE_ID)
+    ]
     if create and not found:
         found = [secrets.token_hex(12)]
-        os.close(Place(state, _BADGE + found[0]).open(os.O_WRONLY | os.O_CREAT))
+        os.close(Place(state, _STORE_ID + found[0]).open(os.O_WRONLY | os.O_CREAT))
         if durable:
             system.flush(state)
     return found
@@ -99,17 +101,17 @@ def _initialise(place: Place, path: str, durable: bool) -> None:
     with opened(place, DIRECTORY) as state:
         if durable:
             system.flush(place.directory)
-        draft = Place(state, f".gitignore.{os.geteuid()}")
-        with opened(draft, os.O_WRONLY | os.O_CREAT) as ignore:
+        temporary = Place(state, f".gitignore.{os.geteuid()}")
+        with opened(temporary, os.O_WRONLY | os.O_CREAT) as ignore:
             if sharing.is_shared(os.fstat(state)):
                 os.fchmod(ignore, 0o644)
             system.write_all(ignore, b"*\n")
             if durable:
                 system.flush(ignore)
         try:
-            draft.rename(Place(state, ".gitignore"))
+            temporary.rename(Place(state, ".gitignore"))
         except (FileNotFoundError, PermissionError):  # Another process was quicker.
-            draft.unlink()
+            temporary.unlink()
 
 
 def _repair(path: str) -> str:
@@ -136,7 +138,7 @@ def _follow_root(place: Place) -> None:
         root, old = Access.of(place.directory), Access.of(state)
         wanted, names = sharing.for_state(root), names_in(state)
         for name in names:
-            if name.startswith(DRAFT) and name.endswith(".journal"):
+            if name.startswith(TEMPORARY) and name.endswith(".journal"):
                 Place(state, name).unlink()
         widens = not _serves(old, root)
         # The slots of a pending transaction, for one, have nothing else to protect them.

@@ -10,10 +10,10 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._engine import captures, chronicle
-from saga_overlay._engine.chronicle import Chronicle
-from saga_overlay_backends.fsspec import _board
-from saga_overlay_backends.fsspec._adapters import s3
+from saga_overlay._history import captures, history
+from saga_overlay._history.history import History
+from saga_overlay_backends.fsspec import _claim_cache
+from saga_overlay_backends.fsspec._drivers import s3
 from tests.support.storages import CONDITIONAL, on
 from tests.support.trees import fill
 
@@ -156,7 +156,7 @@ def test_an_agent_lists_one_level(bucket, proxy):
 
 def cost(proxy, work):
     """In a process that has not seen the store's transactions yet."""
-    _board._boards.clear()
+    _claim_cache._claim_caches.clear()
     proxy.log.clear()
     work()
     return len(proxy.log)
@@ -187,7 +187,7 @@ def test_detached_transactions_cost_others_little_and_still_hold_their_files(buc
         assert max(now - was for now, was in zip(costs(), alone, strict=True)) <= 9
         for damage in (None, b"damaged"):
             bucket.fill({bucket.key("open/cache-*"): damage} if damage else {})
-            _board._boards.clear()
+            _claim_cache._claim_caches.clear()
             with pytest.raises(so.ConflictError, match=ids[3]):
                 store.run(lambda tx: tx.write("review/3", "y"), retries=0, wait_timeout=0)
         expired = detach("late", 0.01)
@@ -196,11 +196,11 @@ def test_detached_transactions_cost_others_little_and_still_hold_their_files(buc
 
 @on("minio")
 def test_a_trim_reads_each_entry_once(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(chronicle, "_APPLIES_KEPT_FOR", 0)
+    monkeypatch.setattr(history, "_APPLIES_KEPT_FOR", 0)
     with bucket.open(proxy) as store:
         for n in range(14):
             store.run(lambda tx: tx.write("a", "x"), undoable=True, label=str(n))
-        trim = Chronicle(store._store._backend).trim
+        trim = History(store._store._backend).trim
         assert cost(proxy, lambda: trim("")) > 14
         assert cost(proxy, lambda: trim("")) == 3
         assert len(store.history()) == 14

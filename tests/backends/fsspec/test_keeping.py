@@ -202,7 +202,7 @@ def test_cold_files_under_autoclass():
 
 @on("gcs")
 def test_each_byte_is_composed_only_a_few_times(bucket, monkeypatch):
-    from saga_overlay_backends.fsspec._adapters.gcs import GCS
+    from saga_overlay_backends.fsspec._drivers.gcs import GCS
 
     def compose(self, key, *more, real=GCS.compose):
         version = real(self, key, *more)

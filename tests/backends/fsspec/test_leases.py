@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 import saga_overlay as so
-from saga_overlay_backends.fsspec._adapters.s3 import S3
+from saga_overlay_backends.fsspec._drivers.s3 import S3
 from saga_overlay_backends.fsspec._lease import TakenOverError
 from saga_overlay_backends.fsspec._state import State
 from tests.services.proxy import After, Answer, Delay
@@ -221,7 +221,7 @@ def test_nothing_is_sent_on_a_lease_that_has_run_out(bucket, proxy):
 
         paused = []
         with bucket.open(proxy, lease=LEASE) as store:
-            client = store._store._backend._remote.adapter._fs._s3
+            client = store._store._backend._remote.driver._fs._s3
             client.meta.events.register(
                 "before-send.s3.PutObject",
                 lambda request, **_: pause() if request.url.endswith("/a") else None,

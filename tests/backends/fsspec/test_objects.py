@@ -12,7 +12,7 @@ import pytest
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay.testing import Fault, FaultyBackend
-from saga_overlay_backends.fsspec._adapters.gcs import GCS
+from saga_overlay_backends.fsspec._drivers.gcs import GCS
 from tests.campaign.fuzz.framing import edit_payload
 from tests.services.proxy import in_a_row
 from tests.support.reports import report_of, unsettled
@@ -119,7 +119,7 @@ def test_a_dropped_connection_is_made_anew(bucket):
     with bucket.open() as store, store.transaction() as tx:
         tx.write("a", b"1")
         tx.publish()
-        store._store._backend._remote.adapter._fs.client.close()
+        store._store._backend._remote.driver._fs.client.close()
         tx.write("b", b"2")
     assert bucket.files() == {"a": b"1", "b": b"2"}
 

@@ -3,7 +3,7 @@
 import pytest
 
 import saga_overlay as so
-from saga_overlay_backends.fsspec._adapters.sftp import SFTP
+from saga_overlay_backends.fsspec._drivers.sftp import SFTP
 from saga_overlay_backends.fsspec._remote import UnmetError
 from saga_overlay_backends.fsspec._state import State
 from tests.support.processes import die, start, was_killed

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import saga_overlay as so
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay_backends.fsspec import _watch
 from saga_overlay_backends.fsspec._session import RemoteSession
 from tests.campaign.effort import amount, chance_for, figures
@@ -21,10 +21,12 @@ from tests.support.trees import fill
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch, scratch):
     """A damaged lease may rightly ask for a wait of up to a day."""
-    wait = RemoteSession.await_stragglers
-    monkeypatch.setattr(RemoteSession, "await_stragglers", lambda self, s: wait(self, min(s, 0.01)))
+    wait = RemoteSession.allow_for_late_writes
+    monkeypatch.setattr(
+        RemoteSession, "allow_for_late_writes", lambda self, s: wait(self, min(s, 0.01))
+    )
     monkeypatch.setattr(_watch, "LONGEST", 0.01)
-    monkeypatch.setattr(share, "PAUSES", (0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0))
     monkeypatch.chdir(scratch)
 
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 import saga_overlay as so
-from saga_overlay._engine import share
+from saga_overlay._recovery import branch_resolver
 from saga_overlay_backends.local import _system
 from tests.campaign.effort import SEED, amount
 from tests.campaign.stateful.bench import Bench, perform
@@ -353,7 +353,7 @@ class Stores(RuleBasedStateMachine):
 @pytest.mark.variants(quick=1)
 @pytest.mark.parametrize("kind", ["local", "memory"])
 def test_the_store_matches_a_dictionary(kind, scratch, calls, monkeypatch):
-    monkeypatch.setattr(share, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
     monkeypatch.setattr(_system, "THREADS", 1)  # So that a fault hits the same call each time.
     run_state_machine_as_test(
         seed(SEED)(lambda: Stores(Bench(kind, scratch / "root", calls))),

@@ -1,0 +1,1 @@
+"""Takes a transaction through the protocol: claims, publishing and the decision."""

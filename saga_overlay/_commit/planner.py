@@ -1,0 +1,255 @@
+"""Turns staged changes into file operations. Runs under the claims, and blocks."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from saga_overlay._changes.content import Spooler, chunks
+from saga_overlay._changes.staged import (
+    Blob,
+    Part,
+    Reads,
+    Skip,
+    Staged,
+    StagedFile,
+    Workspace,
+    agrees,
+    not_a_file,
+)
+from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
+from saga_overlay._model.paths import ancestors
+from saga_overlay._protocol.log import BranchLog
+from saga_overlay._runtime.monitor import Monitor
+from saga_overlay.backend import MISSING, Action, Backend, Entry, Kind, Operation, Staging
+
+_DIRECTORY = Entry(kind=Kind.DIRECTORY)
+
+
+def validate(
+    backend: Backend,
+    workspace: Workspace,
+    monitor: Monitor,
+    scan: Callable[[str, Skip | None], dict[str, Kind]],
+) -> dict[str, Entry]:
+    """Check that all that was read still holds. Return the entries that can serve as bases."""
+    reads, files = workspace.reads, workspace.staged.files
+    seen = reads.entries
+    now: dict[str, Entry] = {}
+    hashed: dict[str, Entry] = {}
+    if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
+        hashed = backend.inspect(paths, digest=True, known=seen, tick=monitor.tick)
+    # One look does for both purposes, unless the content is needed or need not be read at all.
+    copied = {draft.base for draft in files.values() if draft}
+    if paths := [p for p in seen if p in files and p not in hashed and p not in copied]:
+        hashed |= backend.bases(paths, monitor.tick)
+    if paths := [path for path in seen if path not in hashed]:
+        now = backend.inspect(paths, digest=False, tick=monitor.tick)
+    now |= hashed
+    if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
+        raise reads.conflict(drifted)
+    seen |= hashed
+    for prefix, skip in reads.listings:
+        reads.listed(prefix, skip, scan(prefix, skip))
+    return hashed
+
+
+@dataclass(kw_only=True)
+class Planner:
+    backend: Backend
+    history: BranchLog
+    staged: Staged
+    reads: Reads
+    monitor: Monitor
+    spooler: Spooler
+    next_slot: Callable[[], int]
+    open_slot: Callable[[int], BinaryIO]
+    #: The state of each path that has been looked at under the claims.
+    found: dict[str, Entry]
+    #: One for all the writes, and filled once they are known.
+    _new_parents: dict[str, int] = field(default_factory=dict, init=False)
+
+    def plan(self) -> list[Staging]:
+        """Only what stands in the way of a new file goes before the writes; the rest goes last."""
+        files = self.staged.files
+        in_place = self._inspect()
+        first: list[Staging] = []
+        last: list[Staging] = []
+        for removal in self._removals():
+            path = removal.operation.path
+            blocking = self.staged.below.get(path) or any(map(files.get, (path, *ancestors(path))))
+            (first if blocking or self._is_vacated(path) else last).append(removal)
+        gone = {removal.operation.path for removal in first}
+        writes = [
+            write
+            for path, draft in self.monitor.watch(files.items())
+            if draft and (write := self._write(path, draft, path in in_place, gone))
+        ]
+        parents = list(self._parents(writes, gone))
+        for item in parents:
+            if item.like is not None or item.operation.path in gone:
+                self._new_parents[item.operation.path] = item.operation.slot
+        return [*first, *parents, *writes, *last]
+
+    def _inspect(self) -> set[str]:
+        """Find each base, and return the paths to append to in place, which are never hashed."""
+        files, by_path = self.staged.files, self.history.by_path
+        removed = dict.fromkeys(self.staged.removed)
+        # Once a path has been swapped, a rollback that is repeated could take the restored file
+        # for an appended one and truncate it. So from then on it is always swapped.
+        appends = [
+            path
+            for path, draft in files.items()
+            if self.backend.capabilities.native_append
+            and draft is not None
+            and (draft.base, draft.like, draft.mode, draft.executable) == (path, None, None, None)
+            and all(operation.action is Action.APPEND for operation in by_path.get(path, ()))
+        ]
+        unknown = [path for path in appends if path not in self.found]
+        bases = (self.backend.inspect(unknown, digest=False) if unknown else {}) | self.found
+        in_place = {p for p in appends if bases[p].kind is Kind.FILE and not bases[p].shared}
+        self.found |= {path: bases[path] for path in in_place}
+        # One that turned out to be missing need not be looked at twice.
+        self.found |= {path: MISSING for path in unknown if bases[path].kind is Kind.MISSING}
+        copied = {draft.base for draft in files.values() if draft and draft.base}
+        if rest := [path for path in copied if path not in self.found]:
+            self.found |= self.backend.inspect(rest, digest=True, tick=self.monitor.tick)
+        if rest := [path for path in {**files, **removed} if path not in self.found]:
+            self.found |= self.backend.bases(rest, self.monitor.tick)
+        # These become the bases, so they too must agree with what the transaction relied on.
+        seen = self.reads.entries
+        drifted = [p for p, entry in self.found.items() if p in seen and not agrees(seen[p], entry)]
+        drifted += [
+            draft.base
+            for draft in files.values()
+            if draft
+            and draft.base
+            and draft.needs_base
+            and self.found[draft.base].kind is not Kind.FILE
+        ]
+        if drifted:
+            raise self.reads.conflict(drifted)
+        return in_place
+
+    def _removals(self) -> Iterator[Staging]:
+        for path, draft in self.staged.files.items():
+            kind = self.found[path].kind
+            # A file that was staged over a directory and deleted again has deleted nothing.
+            masked = kind is Kind.DIRECTORY and not (draft or path in self.staged.removed)
+            if kind is Kind.OTHER or masked:
+                raise not_a_file(path, kind)
+            if kind is Kind.FILE and (draft is None or self._is_vacated(path)):
+                yield self._bare(Action.DELETE, path, before=self.found[path])
+        for path in sorted(self.staged.removed, reverse=True):
+            if self.found[path].kind in (Kind.FILE, Kind.OTHER) and path not in self.staged.files:
+                raise _not_a_directory(path)
+            needed = self.staged.below.get(path) and not self._is_vacated(path)
+            if self.found[path].kind is Kind.DIRECTORY and not needed:
+                yield self._bare(Action.RMDIR, path, before=self.found[path])
+
+    def _is_vacated(self, path: str) -> bool:
+        """Whether it is, or is in, a directory that makes way for one that is moved to its name."""
+        made, removed = self.staged.made, self.staged.removed
+        return bool(made) and any(
+            made.get(name, name) != name and name in removed for name in (path, *ancestors(path))
+        )
+
+    def _parents(self, writes: list[Staging], gone: set[str]) -> Iterator[Staging]:
+        created = (write.operation for write in writes if write.operation.action is Action.CREATE)
+        made = self.staged.made
+        inside = [*(operation.path for operation in created), *made]
+        parents = sorted({*made, *(parent for path in inside for parent in ancestors(path))} - {""})
+        for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
+            if entry.kind is Kind.MISSING or parent in gone:
+                yield replace(
+                    self._bare(Action.MKDIR, parent, after=_DIRECTORY),
+                    like=made.get(parent),
+                    mode=self.staged.modes.get(parent),
+                    revives=self.staged.revived.get(parent),
+                )
+            elif entry.kind is not Kind.DIRECTORY:
+                raise _not_a_directory(parent)
+
+    def _bare(
+        self, action: Action, path: str, *, before: Entry = MISSING, after: Entry = MISSING
+    ) -> Staging:
+        slot = self.next_slot()
+        return Staging(
+            operation=Operation(action=action, path=path, slot=slot, before=before, after=after),
+            left=self.staged.left.get(path) if action is Action.DELETE else None,
+        )
+
+    def _write(
+        self, path: str, draft: StagedFile, in_place: bool, gone: set[str]
+    ) -> Staging | None:
+        before = MISSING if path in gone else self.found[path]
+        if before.kind is Kind.DIRECTORY:
+            raise InvalidInputError(
+                f"{path!r} is a directory, so no file can take its name; delete it first, "
+                "with any excluded or skipped files in it"
+            )
+        exists = before.kind is Kind.FILE
+        moved = draft.like is not None and self.found[draft.like].kind is Kind.FILE
+        content = self._content(path, None if in_place else draft.base, draft.parts())
+        if isinstance(content, Blob):
+            slot, size, sha256, data = content.slot, content.size, content.sha256, None
+        else:
+            slot, size, data = self.next_slot(), len(content), content
+            sha256 = hashlib.sha256(content).hexdigest()
+        if in_place and not size:
+            return None
+        return Staging(
+            operation=Operation(
+                action=Action.APPEND if in_place else Action.REPLACE if exists else Action.CREATE,
+                path=path,
+                slot=slot,
+                before=before,
+                after=Entry(kind=Kind.FILE, size=size, sha256=sha256),
+            ),
+            data=data,
+            like=draft.like if moved else path if exists and not in_place else None,
+            mode=draft.mode,
+            executable=draft.executable,
+            readers=draft.readers,
+            group=draft.group,
+            # As with mv, a file's own permissions do not keep it from being moved or displaced.
+            force=draft.force or (draft.chain is None if moved else draft.like is not None),
+            revives=self.staged.revived.get(path),
+            left=self.staged.left.get(path) if exists else None,
+            cuts=path in self.staged.cut,
+            new_parents=self._new_parents,
+        )
+
+    def _content(self, path: str, base: str | None, parts: list[Part]) -> Part:
+        if base is not None and self.found[base].kind is not Kind.FILE:
+            base = None
+        if base is None and len(parts) == 1:
+            return parts[0]
+        return self.spooler.take(path, self.monitor.watch(self._pieces(base, parts)))
+
+    def _pieces(self, base: str | None, parts: list[Part]) -> Iterator[bytes]:
+        if base is not None:
+            digest = hashlib.sha256()
+            if not isinstance(file := self.backend.open(base), Kind):
+                with file:
+                    for chunk in chunks(file):
+                        digest.update(chunk)
+                        yield chunk
+            if digest.hexdigest() != self.found[base].sha256:
+                raise ConflictError(ConflictReason.DRIFT, [base])
+        for part in parts:
+            if isinstance(part, bytes):
+                yield part
+            else:
+                with self.open_slot(part.slot) as slot:
+                    yield from chunks(slot)
+
+
+def _not_a_directory(path: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{path!r} is not a directory, so no file can be put in it; delete it first"
+    )

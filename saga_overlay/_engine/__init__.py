@@ -1,1 +1,0 @@
-"""Runs the protocol against a backend."""

@@ -1,0 +1,1 @@
+"""Reads and reverses what is committed: history, undo, snapshots and garbage collection."""

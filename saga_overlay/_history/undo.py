@@ -1,0 +1,193 @@
+"""Stages the reverse of a committed transaction."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import BinaryIO
+
+from saga_overlay._changes.content import CHUNK, measure
+from saga_overlay._changes.staged import Part
+from saga_overlay._commit.lock_manager import Branch, LockManager
+from saga_overlay._history.history import History
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    StorageError,
+    name_paths,
+)
+from saga_overlay._model.paths import ancestors
+from saga_overlay._model.results import OnEvent, Phase
+from saga_overlay._protocol import history
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay._protocol.history import Trace
+from saga_overlay._protocol.log import BranchLog
+from saga_overlay._protocol.records import Batch, HistoryEntry
+from saga_overlay._recovery import journals
+from saga_overlay._recovery.recoverer import Recoverer
+from saga_overlay._runtime.interrupts import io, look
+from saga_overlay.backend import Action, Entry, Kind
+
+
+async def find_entry(
+    id: str, store: Recoverer, everywhere: Sequence[Recoverer], on_event: OnEvent
+) -> HistoryEntry | None:
+    chronicle = History(store.backend)
+    if entry := await look(lambda: chronicle.find(id), at=chronicle.backend.location):
+        return entry
+    # It may have died between its commit and its history.
+    claimant = await look(lambda: journals.claimant(store.backend, id), at=store.backend.location)
+    if claimant and any(not found.live for found in await store.watch([claimant], on_event)):
+        await store.clear(id, [other for other in everywhere if other is not store])
+    return await look(lambda: chronicle.find(id), at=chronicle.backend.location)
+
+
+def check_undoable(id: str, entries: Sequence[HistoryEntry]) -> None:
+    """``entries`` are those of the stores at hand."""
+    if any(entry.steps for entry in entries):
+        raise InvalidInputError(
+            f"transaction {id} ran custom steps, which an undo cannot reverse; "
+            "change its files back in a transaction of your own"
+        )
+    found = {entry.note.place for entry in entries}
+    stores = entries[0].note.stores
+    if missing := [store for place, store in enumerate(stores) if place not in found]:
+        raise InvalidInputError(
+            f"transaction {id} also changed {name_paths(missing)}; undo it in all its stores "
+            "together. If they are all named, gc has removed a part of its history"
+        )
+
+
+async def stage_undo(waiter: LockManager, entries: Mapping[Branch, HistoryEntry]) -> None:
+    """For a transaction that has staged nothing else."""
+    undos, wanted = [], {}
+    for branch, entry in entries.items():
+        traces = list(history.traces(BranchLog([Batch(operations=entry.operations)])))
+        branch.saga.undoes = entry.id
+        undos.append(_Undo(branch, entry.id, traces))
+        wanted[branch] = Footprint(writes=[trace.path for trace in traces])
+    await waiter.reserve(wanted, briefly=False)
+    for undo in undos:
+        await io(undo.stage, on_interrupt=undo.monitor.stop, at=waiter.at)
+
+
+class _Undo:
+    def __init__(self, branch: Branch, id: str, traces: list[Trace]) -> None:
+        self._backend = branch.backend
+        self._workspace = branch.workspace
+        self._spooler = branch.saga.spooler
+        self.monitor = branch.monitor.fork()
+        self._id = id
+        self._traces = traces
+
+    def stage(self) -> None:
+        traces, staged = self._traces, self._workspace.staged
+        tick = self.monitor.counter(Phase.COMPARING, len(traces))
+        found = self._backend.inspect([trace.path for trace in traces], digest=True, tick=tick)
+        emptied = self._emptied(found)
+        if changed := [t.path for t in traces if not self._is_as_left(t, found[t.path], emptied)]:
+            detail = f"changed since {self._id}; undo the later changes first"
+            raise ConflictError(ConflictReason.FAILED_EXPECTATION, changed, detail)
+        for trace in traces:
+            now = found[trace.path]
+            if now.kind is not Kind.DIRECTORY:
+                self._workspace.reads.saw(trace.path, now)
+                self._workspace.reads.expected.add(trace.path)
+            if now.kind is Kind.FILE and trace.was is not Kind.FILE:
+                staged.put(trace.path, None)
+            elif trace.path in emptied:
+                staged.move_directory(trace.path, None)
+        for trace in self.monitor.each(Phase.STAGING, traces, len(traces)):
+            path = trace.path
+            if trace.was is Kind.FILE:
+                # An append did not touch the mode, so a later change of it stays.
+                mode = trace.operations[0].before.mode if trace.holder else None
+                staged.write(path, self._original(trace), mode=mode, force=True)
+                if trace.holder is None:
+                    staged.cut.add(path)
+            elif trace.was is Kind.DIRECTORY and (
+                path in emptied or found[path].kind is not Kind.DIRECTORY
+            ):
+                # Like another than itself, so that one made in its place has to make way.
+                staged.make_directory(path, like="")
+            if trace.holder is not None:
+                staged.revived[path] = self._id, trace.holder
+            last = trace.operations[-1]
+            if last.after.kind is Kind.FILE and last.action is not Action.APPEND:
+                staged.left[path] = last.after
+
+    def _emptied(self, found: Mapping[str, Entry]) -> set[str]:
+        """The directories that it made, less those that hold something of someone else's now."""
+        made = {
+            trace.path
+            for trace in self._traces
+            if trace.operations[-1].after.kind is found[trace.path].kind is Kind.DIRECTORY
+        }
+        ours, needed = {trace.path for trace in self._traces}, set[str]()
+        for top in [path for path in made if made.isdisjoint(ancestors(path))]:
+            for path in self._backend.scan(top):
+                if path not in ours:
+                    needed.update(ancestors(path))
+        return made - needed
+
+    def _is_as_left(self, trace: Trace, now: Entry, emptied: set[str]) -> bool:
+        # What another program appended between two operations would go with the undo.
+        if any(
+            one.action is Action.APPEND and two.before.size != one.before.size + one.after.size
+            for one, two in itertools.pairwise(trace.operations)
+        ):
+            return False
+        last = trace.operations[-1]
+        if last.after.kind is not Kind.FILE:
+            in_the_way = trace.was is Kind.FILE and trace.path not in emptied
+            return now.kind is Kind.MISSING or (now.kind is Kind.DIRECTORY and not in_the_way)
+        if now.kind is not Kind.FILE:
+            return False
+        if last.action is not Action.APPEND:
+            same_mode = None in (now.mode, last.after.mode) or now.mode == last.after.mode
+            bits = now.executable, last.after.executable
+            same_bit = None in bits or bits.count(True) != 1
+            return now.sha256 == last.after.sha256 and same_mode and same_bit
+        # Only appends come before an append, so each tail has its place, and the base may too.
+        spans = [(op.before.size, op.after) for op in trace.operations]
+        if (base := trace.operations[0].before).sha256 is not None:
+            spans.append((0, base))
+        if now.size != last.before.size + last.after.size:
+            return False
+        if isinstance(file := self._backend.open(trace.path), Kind):
+            return False
+        with file:
+            return all(
+                measure(_span(file, start, piece.size)).sha256 == piece.sha256
+                for start, piece in spans
+            )
+
+    def _original(self, trace: Trace) -> Part:
+        return self._spooler.take(trace.path, self.monitor.watch(self._pieces(trace)))
+
+    def _pieces(self, trace: Trace) -> Iterator[bytes]:
+        holder, digest, size = trace.holder, hashlib.sha256(), 0
+        backend = self._backend
+        file = backend.open_backup(self._id, holder) if holder else backend.open(trace.path)
+        if file is not None and not isinstance(file, Kind):
+            with file:
+                for piece in _span(file, 0, trace.size):
+                    digest.update(piece)
+                    size += len(piece)
+                    yield piece
+            wanted = trace.operations[0].before.sha256
+            if size == trace.size and wanted in (None, digest.hexdigest()):
+                return
+        raise StorageError(
+            f"the old version of {trace.path!r} is gone from the history of {self._id}, or is "
+            "damaged; nothing was undone"
+        )
+
+
+def _span(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
+    file.seek(start)
+    while size and (piece := file.read(min(size, CHUNK))):
+        size -= len(piece)
+        yield piece

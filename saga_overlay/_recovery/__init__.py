@@ -1,0 +1,1 @@
+"""Ends a transaction that did not simply commit, in its own process or after a crash."""

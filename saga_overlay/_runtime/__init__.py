@@ -1,0 +1,1 @@
+"""Threads, cancellation, progress, and the bridge from blocking code."""

@@ -1,0 +1,239 @@
+"""A folder that holds copies of a store's files, and what has been done to them. It blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Final, NamedTuple
+
+from saga_overlay._changes.content import Joined, chunks, measure, open_local, require_file
+from saga_overlay._changes.staged import Part, StagedFile
+from saga_overlay._commit.lock_manager import Branch
+from saga_overlay._model.errors import InvalidInputError, SagaError, StorageError
+from saga_overlay._model.paths import ancestors, check_path, is_within, join
+from saga_overlay._overlay.folder import walk
+from saga_overlay._runtime.monitor import Monitor
+from saga_overlay._working_copy import scratch
+from saga_overlay.backend import MISSING, Entry, Kind
+
+#: What the store's root is called in the folder.
+_ROOT: Final = "root"
+
+
+class Item(NamedTuple):
+    """A file or directory in the folder. One that was not copied has only its kind."""
+
+    kind: Kind
+    mode: int | None = None
+    inode: int | None = None
+    size: int = 0
+    sha256: str | None = None
+
+
+class Written(NamedTuple):
+    """A file to stage. The options are those of :meth:`Staged.write`."""
+
+    part: Part
+    #: The copied file that it is a later version of, under this name or another.
+    origin: str | None
+    mode: int | None
+    executable: bool | None
+    force: bool
+
+
+class Difference(NamedTuple):
+    now: dict[str, Item]
+    written: dict[str, Written]
+    #: The directories that were renamed, by their new path.
+    renamed: dict[str, str]
+
+
+class Checkout:
+    """The folder stands for the directory that holds ``top``, so a name beside that has a place."""
+
+    def __init__(self, branch: Branch, monitor: Monitor, folder: Path, top: str) -> None:
+        self._branch = branch
+        self._monitor = monitor
+        self._folder = folder
+        self._top = top
+        self._parent = top.rpartition("/")[0]
+        #: What was there before the folder was handed over.
+        self.given: dict[str, Item] = {}
+        with self._explained():
+            # The umask cannot be read without setting it.
+            (probe := folder / _ROOT).mkdir()
+            self._plain_directory = probe.stat().st_mode & 0o777
+            self._plain_file = self._plain_directory & 0o666
+            probe.rmdir()
+
+    def local(self, path: str) -> Path:
+        if not self._top:
+            return self._folder / _ROOT / path
+        return self._folder / path[len(self._parent) :].lstrip("/")
+
+    def add_directory(self, path: str, mode: int | None) -> None:
+        with self._explained():
+            (local := self.local(path)).mkdir()
+            if mode is not None:
+                local.chmod(mode & 0o777 | 0o700)
+            status = local.stat()
+        self.given[path] = Item(Kind.DIRECTORY, status.st_mode & 0o777, status.st_ino)
+
+    def add_file(self, path: str, draft: StagedFile, mode: int | None) -> Entry:
+        """Copy a file whose stored metadata has ``mode``. Returns what its base was seen to be."""
+        opened = Kind.MISSING if draft.base is None else self._branch.backend.open(draft.base)
+        if isinstance(opened, Kind) and (opened is not Kind.MISSING or not draft.chain):
+            require_file(path, opened)
+        digest, seen = hashlib.sha256(), MISSING
+        base = io.BytesIO() if isinstance(opened, Kind) else opened
+
+        def pour(source: BinaryIO, copy: BinaryIO) -> None:
+            for chunk in self._monitor.watch(chunks(source)):
+                digest.update(chunk)
+                with self._explained():
+                    copy.write(chunk)
+                    copy.flush()
+
+        with base, contextlib.ExitStack() as stack:
+            with self._explained():
+                copy = stack.enter_context(open(self.local(path), "xb"))
+            pour(base, copy)
+            if base is opened:
+                seen = Entry(kind=Kind.FILE, size=copy.tell(), sha256=digest.hexdigest())
+            if draft.chain:
+                parts = Joined(path, io.BytesIO(), 0, draft.parts(), self._branch.saga.open_slot)
+                pour(stack.enter_context(io.BufferedReader(parts)), copy)
+            elif self._branch.backend.local_root is not None:
+                times = os.fstat(base.fileno())
+                os.utime(copy.fileno(), ns=(times.st_atime_ns, times.st_mtime_ns))
+            os.fchmod(copy.fileno(), self._mode_to_be(draft, mode) & 0o777 | 0o400)
+            self.given[path] = _file(os.fstat(copy.fileno()))._replace(sha256=digest.hexdigest())
+        return seen
+
+    def difference(self) -> Difference:
+        """Takes in the content of each file that is not as it was given."""
+        now = self._survey()
+        moved = {
+            item.inode: path
+            for path, item in self.given.items()
+            if item.inode is not None and (path not in now or now[path].inode != item.inode)
+        }
+        renamed, origins = {}, {}
+        for path, item in now.items():
+            source = moved.get(item.inode or -1)
+            if source is None or not self._is_renamed(path, item, self.given[source]):
+                continue
+            if item.kind is Kind.FILE:
+                origins[path] = source
+            elif source not in now and path not in self.given:
+                renamed[path] = source
+        # An existing directory's mode cannot be staged. Files keep out those whom it has shut out.
+        shut = {}
+        for path, item in now.items():
+            if item.kind is Kind.DIRECTORY and path not in renamed:
+                old = self.given.get(path, item._replace(mode=None))
+                was = old.mode if old.kind is Kind.DIRECTORY and old.mode else self._plain_directory
+                shut[path] = (was & ~(item.mode or 0) & 0o011) * 7
+        written, displaced = {}, {*origins, *origins.values()}
+        for path, item in self._monitor.watch(now.items()):
+            if item.kind is Kind.FILE:
+                mode = item.mode or 0
+                for parent in ancestors(path):
+                    mode &= ~shut.get(parent, 0)
+                item = item._replace(mode=mode)
+                if path in displaced or not self._is_unchanged(path, item):
+                    written[path] = self._take(path, item, origins.get(path, path))
+        if not scratch.is_intact(self._folder):
+            raise StorageError(
+                f"the copy of {self._top or '.'!r} was deleted from the temporary directory; "
+                "set TMPDIR to a directory that nothing cleans meanwhile"
+            )
+        return Difference(now, written, renamed)
+
+    def is_closed(self, directory: Item) -> bool:
+        """Whether it gives less than a new directory usually does."""
+        return bool(self._plain_directory & ~(directory.mode or 0) & 0o077)
+
+    def _survey(self) -> dict[str, Item]:
+        tree, found = walk(self._folder, None, self._monitor), {}
+        for name in self._monitor.watch([*tree.directories, *tree.files]):
+            status = os.lstat(self._folder / name)
+            found[self._path_of(name)] = (
+                Item(Kind.DIRECTORY, status.st_mode & 0o777, status.st_ino)
+                if stat.S_ISDIR(status.st_mode)
+                else _file(status)
+            )
+        return found
+
+    def _path_of(self, name: str) -> str:
+        if self._top:
+            return check_path(join(self._parent, name))
+        if not is_within(name, _ROOT):
+            raise InvalidInputError(f"{name!r} was written outside the store's root; put it inside")
+        return name[len(_ROOT) + 1 :]
+
+    def _is_renamed(self, path: str, item: Item, old: Item) -> bool:
+        """An inode's number can be used again, so it must have more in common than that."""
+        if (item.kind, item.mode) != (old.kind, old.mode):
+            return False
+        if item.kind is Kind.DIRECTORY:
+            return item.mode != self._plain_directory
+        return item.mode != self._plain_file or self._has_content(path, item, old)
+
+    def _is_unchanged(self, path: str, item: Item) -> bool:
+        old = self.given.get(path)
+        return old is not None and old.mode == item.mode and self._has_content(path, item, old)
+
+    def _has_content(self, path: str, item: Item, old: Item) -> bool:
+        """By its bytes, since a quick edit can leave size and times as they were."""
+        if old.sha256 is None or item.size != old.size:
+            return False
+        with open_local(str(self.local(path)), follow=False) as file:
+            return measure(self._monitor.watch(chunks(file))).sha256 == old.sha256
+
+    def _take(self, path: str, item: Item, origin: str) -> Written:
+        mode = item.mode or 0
+        if not mode & stat.S_IRUSR:
+            raise InvalidInputError(f"the mode of {path!r} must let the owner read; change it")
+        with open_local(str(self.local(path)), follow=False) as file:
+            part = self._branch.saga.spooler.take(path, self._monitor.watch(chunks(file)))
+        old = self.given.get(origin)
+        if old is None or old.sha256 is None:
+            # One with the usual mode gets what the storage gives a new file, or has for this one.
+            usual = mode in (self._plain_file, self._plain_directory)
+            executable = True if mode == self._plain_directory else None
+            return Written(part, None, None if usual else mode, executable, force=False)
+        # If the copy could be changed in spite of its mode, so can the file.
+        force = origin != path or item.inode != old.inode or not (old.mode or 0) & stat.S_IWUSR
+        return Written(part, origin, None if mode == old.mode else mode, None, force)
+
+    def _mode_to_be(self, draft: StagedFile, stored: int | None) -> int:
+        mode = draft.mode or stored or self._plain_file & (draft.readers or 0o777)
+        if draft.executable is None:
+            return mode
+        return mode | (mode & 0o444) >> 2 if draft.executable else mode & ~0o111
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except SagaError:
+            raise
+        except OSError as error:
+            raise no_room(self._top, error) from error
+
+
+def no_room(path: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"cannot keep a temporary copy of {path or '.'!r}: {error.strerror}; "
+        "set TMPDIR to a directory that can hold it"
+    )
+
+
+def _file(status: os.stat_result) -> Item:
+    return Item(Kind.FILE, stat.S_IMODE(status.st_mode), status.st_ino, status.st_size)

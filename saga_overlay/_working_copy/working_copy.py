@@ -1,0 +1,321 @@
+"""A private copy of what a transaction sees, for code that needs real paths."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Final
+
+from msgspec.structs import replace
+
+from saga_overlay._changes.change_set import View
+from saga_overlay._changes.staged import Blob, Staged, StagedFile, not_a_file
+from saga_overlay._commit.lock_manager import Branch
+from saga_overlay._model import limits
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    NotFoundError,
+)
+from saga_overlay._model.paths import ancestors, check_path, is_valid, is_within
+from saga_overlay._runtime.interrupts import io, io_regardless
+from saga_overlay._working_copy import scratch
+from saga_overlay._working_copy.checkout import Checkout, Difference, Item, no_room
+from saga_overlay.backend import Entry, Kind
+
+#: A database keeps part of its content beside its file. For SQLite and DuckDB: where the file has
+#: its mark, the mark, and what is added to its name.
+_DATABASES: Final = (
+    (0, b"SQLite format 3\0", ("-wal", "-shm", "-journal")),
+    (8, b"DUCK", (".wal",)),
+)
+_DOWNLOADS: Final = 8
+_UNSTAGED: Final = StagedFile()
+
+
+class WorkingCopy:
+    """Of the file or directory ``top``. With ``replace`` it starts empty, as if all were deleted.
+
+    Call :meth:`fill`, let other code work, call :meth:`stage`, and in any case :meth:`discard`.
+    """
+
+    def __init__(self, branch: Branch, top: str, kind: Kind, *, replace: bool) -> None:
+        self._branch = branch
+        self._view = View(branch)
+        self._monitor = branch.monitor.fork()
+        self._top = top
+        self._kind = kind
+        self._replace = replace
+        self._folder: Path | None = None
+        self._checkout: Checkout
+        #: What was staged at each path when the copy took account of it.
+        self._staged_files: dict[str, StagedFile | None] = {}
+        #: The directories that hold something which the copy does not show.
+        self._occupied: set[str] = set()
+        self._existed = True
+        self._size = 0
+
+    async def fill(self) -> Path:
+        """Make the copy, and return its path."""
+        await io(self._make_folder)
+        top = self._top
+        if self._kind is Kind.DIRECTORY:
+            await self._fill_directory()
+        elif self._replace:
+            self._note([top])
+        else:
+            await self._fill_files([top])
+            if top in self._checkout.given:
+                await self._fill_files(await io(self._companions))
+        return self._checkout.local(top)
+
+    async def stage(self, check_open: Callable[[], None]) -> None:
+        """Stage all that differs from what the copy started with, or nothing."""
+        difference = await io(self._checkout.difference, on_interrupt=self._monitor.stop)
+        difference = await self._respell(difference)
+        await self._account_for_the_rest(difference.now)
+        check_open()
+        workspace, given = self._branch.workspace, self._checkout.given
+        gone = [
+            path
+            for path, item in given.items()
+            if path not in difference.now or difference.now[path].kind is not item.kind
+        ]
+        self._check_undisturbed(workspace.staged, [*gone, *difference.written])
+        # Many tasks may stage a file each, and one write needs no copy to be all or nothing.
+        lone = not gone and len(difference.now) == 1
+        staged = workspace.staged if lone else workspace.staged.copy()
+        self._stage_removals(staged, gone, difference.renamed)
+        self._stage_writes(staged, difference)
+        self._stage_empty_directories(staged, difference.now, gone)
+        for path, item in difference.now.items():
+            if item.kind is Kind.DIRECTORY and self._checkout.is_closed(item):
+                staged.modes[path] = (item.mode or 0) | 0o700
+        workspace.staged = staged
+
+    async def discard(self) -> None:
+        def remove() -> None:
+            if self._folder is not None:
+                scratch.remove(self._folder)
+
+        await io_regardless(remove)
+
+    def _make_folder(self) -> None:
+        try:
+            self._folder = scratch.make()
+        except OSError as error:
+            raise no_room(self._top, error) from error
+        self._checkout = Checkout(self._branch, self._monitor, self._folder, self._top)
+
+    async def _fill_directory(self) -> None:
+        top = self._top
+        kind = await self._view.kind(top) if top else Kind.DIRECTORY
+        if kind is Kind.FILE:
+            raise InvalidInputError(f"{top!r} is a file; use stage_file, or delete it first")
+        if kind is Kind.OTHER:
+            raise not_a_file(top, kind)
+        self._existed = kind is Kind.DIRECTORY
+        files, directories = [], {top}
+        for path, kind in (await self._view.listing(top)).items():
+            above = [parent for parent in ancestors(path) if is_within(parent, top)]
+            directories.update(above)
+            if kind is Kind.FILE:
+                files.append(check_path(path))
+            elif kind is Kind.DIRECTORY:
+                directories.add(check_path(path))
+            elif kind is Kind.SKIPPED:
+                self._occupied.update(above)
+            else:
+                raise not_a_file(path, kind)
+        staged = self._branch.workspace.staged
+        self._note(path for path in staged.files if is_within(path, top))
+        if self._replace:
+            self._checkout.given |= dict.fromkeys(directories, Item(Kind.DIRECTORY))
+            self._checkout.given |= dict.fromkeys(files, Item(Kind.FILE))
+            files, directories = [], {top}
+        await self._copy(files, sorted(directories))
+
+    async def _fill_files(self, paths: list[str]) -> None:
+        present = await self._present(paths)
+        staged = self._branch.workspace.staged
+        self._note(paths)
+        # Another task may have staged one of them while this one looked at the next.
+        kinds = {p: staged.kind(p) or (Kind.FILE if p in present else Kind.MISSING) for p in paths}
+        if files := [path for path, kind in kinds.items() if kind is Kind.FILE]:
+            await self._copy(files, [])
+
+    async def _present(self, paths: list[str]) -> list[str]:
+        """Those of these files that exist."""
+        kinds = {path: await self._view.kind(path) for path in paths}
+        for path, kind in kinds.items():
+            if kind not in (Kind.FILE, Kind.MISSING):
+                raise not_a_file(path, kind)
+        return [path for path, kind in kinds.items() if kind is Kind.FILE]
+
+    def _note(self, paths: Iterable[str]) -> None:
+        files = self._branch.workspace.staged.files
+        self._staged_files |= {path: files[path] for path in paths if path in files}
+
+    async def _copy(self, files: list[str], directories: list[str]) -> None:
+        backend, checkout = self._branch.backend, self._checkout
+        contents = {path: self._staged_files.get(path) or StagedFile(base=path) for path in files}
+        made = self._branch.workspace.staged.made
+        like = {path: made.get(path, path) for path in directories}
+        like |= {path: draft.like or path for path, draft in contents.items()}
+        bases = {draft.base for draft in contents.values() if draft.base is not None}
+
+        def work() -> list[Entry]:
+            wanted = {*bases, *like.values()} - {""}
+            stored = backend.inspect(wanted, digest=False, tick=self._monitor.tick)
+            self._check_size(contents.values(), stored)
+
+            def mode_of(path: str, kind: Kind) -> int | None:
+                entry = stored.get(like[path])
+                if entry is None or entry.kind is not kind:
+                    return None
+                if kind is Kind.DIRECTORY and backend.local_root is not None:
+                    return (backend.local_root / like[path]).lstat().st_mode
+                return entry.mode
+
+            def add(path: str) -> Entry:
+                self._monitor.check()
+                try:
+                    return checkout.add_file(path, contents[path], mode_of(path, Kind.FILE))
+                except NotFoundError:
+                    raise ConflictError(ConflictReason.DRIFT, [path]) from None
+
+            for path in self._monitor.watch(directories):
+                checkout.add_directory(path, mode_of(path, Kind.DIRECTORY))
+            if backend.local_root is not None or len(files) < 2:
+                return list(map(add, files))
+            with ThreadPoolExecutor(_DOWNLOADS, thread_name_prefix="saga-overlay-copy") as pool:
+                return list(pool.map(add, files))
+
+        seen = await self._branch.look(list(bases), work, self._monitor.stop)
+        for draft, entry in zip(contents.values(), seen, strict=True):
+            if draft.base is not None:
+                self._branch.workspace.reads.saw(draft.base, entry)
+
+    def _check_size(self, files: Iterable[StagedFile], stored: dict[str, Entry]) -> None:
+        count = 0
+        for draft in files:
+            count += 1
+            self._size += 0 if draft.base is None else stored[draft.base].size
+            self._size += sum(len(p) if isinstance(p, bytes) else p.size for p in draft.parts())
+        if self._size > limits.COPY_BYTES or count > limits.FILES:
+            raise InvalidInputError(
+                f"{self._top or '.'!r} is too large to copy: at most {limits.COPY_BYTES} bytes in "
+                f"{limits.FILES} files are; stage a part of it, or pass replace=True to start empty"
+            )
+
+    def _companions(self) -> list[str]:
+        """The paths that belong to the file, if it is a database. Blocks."""
+        with self._checkout.local(self._top).open("rb") as file:
+            head = file.read(32)
+        found = (ends for at, mark, ends in _DATABASES if head.startswith(mark, at))
+        return [self._top + end for end in next(found, ()) if is_valid(self._top + end)]
+
+    async def _respell(self, difference: Difference) -> Difference:
+        """The copy may tell names apart that are one in the store."""
+        if self._branch.backend.fold is None:
+            return difference
+        now, given = difference.now, self._checkout.given
+        spelt = await io(lambda: self._branch.spelling.of(now))
+        for path, other in spelt.items():
+            if other != path and (other in now or (other in given and not self._replace)):
+                raise InvalidInputError(
+                    f"{path!r} and {other!r} are one name in this storage; spell it one way"
+                )
+        return Difference(
+            {spelt[path]: item for path, item in now.items()},
+            {spelt[path]: file for path, file in difference.written.items()},
+            {spelt[path]: source for path, source in difference.renamed.items()},
+        )
+
+    async def _account_for_the_rest(self, now: dict[str, Item]) -> None:
+        """Look at what the work bears on, and the copy did not start with."""
+        top, given = self._top, self._checkout.given
+        replaced = []
+        if self._kind is Kind.FILE and top in now and now[top].kind is Kind.FILE:
+            # The log of an older database would damage this one.
+            replaced = [path for path in await io(self._companions) if path not in given]
+        elif self._kind is Kind.FILE and self._replace:
+            replaced = [top]
+        given |= dict.fromkeys(await self._present(replaced), Item(Kind.FILE))
+        parent = top.rpartition("/")[0]
+        beside = [path for path in now if top and path != top and path.rpartition("/")[0] == parent]
+        beside = [path for path in beside if path not in given and path not in replaced]
+        for path in beside:
+            if await self._view.kind(path) is not Kind.MISSING:
+                raise InvalidInputError(
+                    f"{path!r} exists, and was written beside {top!r} without its old content; "
+                    "use stage_dir on the directory that holds both"
+                )
+        staged = self._branch.workspace.staged
+        self._note(path for path in beside if staged.kind(path) is Kind.MISSING)
+        self._note(path for path in replaced if path != top)
+
+    def _check_undisturbed(self, staged: Staged, paths: Collection[str]) -> None:
+        if clashing := [
+            path
+            for path in paths
+            if not _is_same(
+                self._staged_files.get(path, _UNSTAGED), staged.files.get(path, _UNSTAGED)
+            )
+        ]:
+            detail = "this transaction changed it both in a copy and by another call"
+            raise ConflictError(ConflictReason.FAILED_EXPECTATION, clashing, detail)
+
+    def _stage_removals(self, staged: Staged, gone: list[str], renamed: dict[str, str]) -> None:
+        targets = {source: path for path, source in renamed.items()}
+        for path in sorted(gone):
+            if self._checkout.given[path].kind is Kind.FILE:
+                staged.put(path, None)
+        for path in sorted(gone):
+            is_there = path and (self._existed or path != self._top) and path not in self._occupied
+            if self._checkout.given[path].kind is Kind.DIRECTORY and is_there:
+                staged.move_directory(path, targets.get(path))
+
+    def _stage_writes(self, staged: Staged, difference: Difference) -> None:
+        for path, (part, origin, mode, executable, force) in difference.written.items():
+            old = (origin and self._staged_files.get(origin)) or _UNSTAGED
+            if origin not in (None, path):
+                staged.put(path, replace(old, like=old.like or origin))
+                is_another = old is not _UNSTAGED and old.readers is None
+            else:
+                is_another = not self._replace and self._staged_files.get(path, _UNSTAGED) is None
+            if is_another:  # It must not take the mode of a stored file of this name.
+                mode = mode or difference.now[path].mode
+            staged.write(
+                path,
+                part,
+                mode=mode,
+                executable=executable,
+                readers=old.readers,
+                group=old.group,
+                force=force,
+            )
+
+    def _stage_empty_directories(
+        self, staged: Staged, now: dict[str, Item], gone: list[str]
+    ) -> None:
+        """Any other is implied by its files. So may one have been that has lost them."""
+        filled, emptied = ({path.rpartition("/")[0] for path in paths} for paths in (now, gone))
+        for path, item in now.items():
+            if path and item.kind is Kind.DIRECTORY and path not in filled:
+                old = self._checkout.given.get(path)
+                if old is None or old.kind is not Kind.DIRECTORY or path in emptied:
+                    staged.make_directory(path, like=path)
+
+
+def _is_same(old: StagedFile | None, new: StagedFile | None) -> bool:
+    """Content can move from memory to a slot at any time, and that is no change."""
+    if old is new or old is None or new is None:
+        return old is new
+    match old.parts(), new.parts():
+        case [bytes() as data], [Blob() as blob]:
+            return hashlib.sha256(data).hexdigest() == blob.sha256
+    return False
