@@ -4,6 +4,7 @@ from saga_overlay._api.functions import open_store, transaction
 from saga_overlay._api.overlays import apply_overlay, freeze_overlay, overlay_digest, plan_overlay
 from saga_overlay._api.store import Store
 from saga_overlay._api.streams import Reader, Writer
+from saga_overlay._api.targets import Target
 from saga_overlay._api.transaction import Participant, Transaction
 from saga_overlay._model.errors import (
     ConflictError,
@@ -32,6 +33,7 @@ from saga_overlay._model.results import (
     FileInfo,
     GcReport,
     Kept,
+    OnEvent,
     Pending,
     Phase,
     Recovery,
@@ -57,6 +59,7 @@ __all__ = [
     "InvalidInputError",
     "Kept",
     "NotFoundError",
+    "OnEvent",
     "Participant",
     "Pending",
     "Phase",
@@ -71,6 +74,7 @@ __all__ = [
     "StepContext",
     "StorageError",
     "Store",
+    "Target",
     "Transaction",
     "TransactionClosedError",
     "UnsupportedError",

@@ -23,10 +23,10 @@ from msgspec.structs import replace as with_fields
 
 from saga_overlay._api.gate import Gate
 from saga_overlay._api.streams import Bytes, Reader, Writer, to_bytes
-from saga_overlay._changes.change_set import View
-from saga_overlay._changes.content import chunks, open_local, require_file
-from saga_overlay._changes.staged import Part, not_a_file
-from saga_overlay._commit.lock_manager import Branch
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.content import chunks, open_local
+from saga_overlay._changes.refusals import not_a_file, require_file
+from saga_overlay._changes.staged import Part
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.errors import (
     ConflictError,
@@ -85,19 +85,18 @@ def file_names(listing: dict[str, Kind]) -> _Paths:
 class Files:
     """Reads see the staged changes. Every call is safe from concurrent tasks."""
 
-    def __init__(self, branch: Branch, gate: Gate) -> None:
-        self._branch = branch
-        self._workspace = branch.workspace
-        self._spooler = branch.saga.spooler
-        self._view = View(branch)
-        self._spell = branch.spell
+    def __init__(self, changes: ChangeSet, gate: Gate) -> None:
+        self._changes = changes
+        self._spooler = changes.spooler
+        self._spell = changes.spell
+        gate.add(changes)
         self._gate = gate
         self._spilling = False
 
     async def read(self, path: PathArg) -> bytes:
         """A file's content."""
         async with self._gate:
-            return await self._view.read(await self._spell(check_path(path), new=False))
+            return await self._changes.read(await self._spell(check_path(path), new=False))
 
     async def read_text(self, path: PathArg, *, encoding: str = "utf-8") -> str:
         """A file's text, with its newlines untouched."""
@@ -113,7 +112,7 @@ class Files:
         """A file's size and SHA-256."""
         async with self._gate:
             name = await self._spell(check_path(path), new=False)
-            return file_info(name, await self._view.entry(name))
+            return file_info(name, await self._changes.entry(name))
 
     async def exists(self, path: PathArg) -> bool:
         """Whether there is a file or a directory at a path."""
@@ -126,7 +125,7 @@ class Files:
         """The regular files below a directory, sorted, and relative to the root."""
         async with self._gate:
             name = await self._spell(check_prefix(prefix), new=False)
-            return file_names(await self._view.listing(name))
+            return file_names(await self._changes.listing(name))
 
     @must_be_awaited
     async def write(
@@ -143,10 +142,10 @@ class Files:
             name = await self._spell(name)
             part, audience = await self._take(name, data)
             if expected is not None:
-                await self._view.expect(name, expected)
+                await self._changes.expect(name, expected)
             self._gate.check()
             readers, group = audience or (None, None)
-            self._workspace.staged.write(name, part, mode=mode, readers=readers, group=group)
+            self._changes.staged.write(name, part, mode=mode, readers=readers, group=group)
 
     @must_be_awaited
     async def append(self, path: PathArg, data: Data) -> None:
@@ -154,11 +153,11 @@ class Files:
         async with self._gate:
             name = await self._spell(check_path(path, new=True))
             part, audience = await self._take(name, data)
-            narrows = audience not in (None, EVERYONE) and await self._view.seems_missing(name)
+            narrows = audience not in (None, EVERYONE) and await self._changes.seems_missing(name)
             self._gate.check()
-            (staged := self._workspace.staged).append(name, part)
-            if narrows and audience and (draft := staged.files[name]):
-                staged.put(name, with_fields(draft, readers=audience.bits, group=audience.group))
+            (staged := self._changes.staged).append(name, part)
+            if narrows and audience and (file := staged.files[name]):
+                staged.put(name, with_fields(file, readers=audience.bits, group=audience.group))
 
     @must_be_awaited
     async def delete(
@@ -175,18 +174,18 @@ class Files:
             name = await self._spell(name, new=False)
             # One look only: during a second, another task could stage something else.
             kind = await (
-                self._kind(name) if expected is None else self._view.expect(name, expected)
+                self._kind(name) if expected is None else self._changes.expect(name, expected)
             )
             if kind is Kind.FILE and wants_directory:
                 raise _not_a_directory(name)
             if kind is Kind.DIRECTORY and not recursive:
                 raise InvalidInputError(f"{name!r} is a directory; pass recursive=True")
             if kind is Kind.DIRECTORY:
-                await self._empty(name, None)
+                await self._move_tree(name, None)
             elif kind is Kind.FILE or not missing_ok:
                 require_file(name, kind)
                 self._gate.check()
-                self._workspace.staged.put(name, None)
+                self._changes.staged.put(name, None)
 
     @must_be_awaited
     async def move(self, src: PathArg, dst: PathArg, *, overwrite: bool = False) -> None:
@@ -200,7 +199,7 @@ class Files:
                 raise InvalidInputError(f"cannot move {source!r} onto or into itself")
             kind, occupant = await self._kind(source), await self._kind(target)
             # Another task may have staged the source while this one looked at the target.
-            kind = self._workspace.staged.kind(source) or kind
+            kind = self._changes.staged.kind(source) or kind
             if kind is Kind.MISSING:
                 require_file(source, kind)
             if kind is Kind.FILE and from_directory:
@@ -214,10 +213,10 @@ class Files:
             if occupant is not Kind.MISSING and Kind.DIRECTORY in (kind, occupant):
                 raise InvalidInputError(f"{target!r} is in the way of {source!r}; delete it first")
             if kind is Kind.DIRECTORY:
-                await self._empty(source, target)
+                await self._move_tree(source, target)
             else:
                 self._gate.check()
-                self._workspace.staged.move(source, target)
+                self._changes.staged.move(source, target)
 
     @overload
     def open(
@@ -251,48 +250,37 @@ class Files:
         return self._working_copy(check_prefix(prefix), Kind.DIRECTORY, replace)
 
     async def _kind(self, path: str) -> Kind:
-        if (kind := await self._view.kind(path)) is Kind.OTHER:
+        if (kind := await self._changes.kind(path)) is Kind.OTHER:
             raise not_a_file(path, kind)
         return kind
 
     def _refuse_respelling(self, source: str, target: str, wanted: str) -> None:
         """A stored name keeps its spelling, also if it is moved away and back."""
-        staged = self._workspace.staged
-        draft = staged.files.get(source)
-        origin = draft.like if draft else staged.made.get(source)
+        staged = self._changes.staged
+        file = staged.files.get(source)
+        origin = file.like if file else staged.origin(source)
         if target in (source, origin) and target.rpartition("/")[2] != wanted.rpartition("/")[2]:
             raise InvalidInputError(
                 f"{target!r} and {wanted!r} are one name in this storage; to change its spelling, "
                 "move it to a third name, and from there in another transaction"
             )
 
-    async def _empty(self, directory: str, destination: str | None) -> None:
-        """Remove a directory, after deleting its files or moving them to ``destination``."""
-        listing = await self._view.listing(directory)
+    async def _move_tree(self, directory: str, destination: str | None) -> None:
+        """Without a ``destination``, delete it."""
+        listing = await self._changes.listing(directory)
         self._gate.check()
-        staged = self._workspace.staged.copy()
         if destination is not None:
             # Other tasks may have staged something at either end during the listing.
+            staged = self._changes.staged
             if staged.kind(destination) not in (None, Kind.MISSING):
                 raise _occupied(destination)
             if staged.kind(directory) not in (None, Kind.DIRECTORY):
                 require_file(directory, Kind.MISSING)
-        for path, kind in [(directory, Kind.DIRECTORY), *sorted(listing.items())]:
-            source = check_path(path)
-            target = destination and check_path(destination + path[len(directory) :])
-            if kind is Kind.DIRECTORY:
-                staged.move_directory(source, target)
-            elif kind is not Kind.FILE:
-                raise not_a_file(path, kind)
-            elif target is None:
-                staged.put(source, None)
-            else:
-                staged.move(source, target)
-        self._workspace.staged = staged
+        self._changes.move_tree(directory, listing, destination)
 
     async def _copy(self, path: str, original: os.PathLike[str]) -> tuple[Part, Audience]:
         """The content of a local file, and who may read it."""
-        monitor = self._branch.monitor.fork()
+        monitor = self._changes.base.monitor.fork()
 
         def copy() -> tuple[Part, Audience]:
             with open_local(os.fspath(original), follow=True) as file:
@@ -308,7 +296,7 @@ class Files:
         if isinstance(data, os.PathLike):
             return await self._copy(path, data)
         if isinstance(data, AsyncIterable):
-            writer = Writer(path, self._branch.saga, self._gate.check)
+            writer = Writer(path, self._spooler, self._gate.check)
             try:
                 async with self._gate.streaming():
                     async for piece in data:
@@ -330,8 +318,8 @@ class Files:
 
     async def _spill(self) -> None:
         """Move many files from memory to slots in one thread hop, where each would cost its own."""
-        monitor = self._branch.monitor.fork()
-        if not (held := self._workspace.staged.newest_in_memory(_SPILLED_AT_ONCE)):
+        monitor = self._changes.base.monitor.fork()
+        if not (held := self._changes.staged.newest_in_memory(_SPILLED_AT_ONCE)):
             return
         self._spilling = True
         try:
@@ -342,7 +330,7 @@ class Files:
         finally:
             self._spilling = False
         for (path, data), blob in zip(held, blobs, strict=True):
-            if self._workspace.staged.relieve(path, data, blob):
+            if self._changes.staged.swap_for_blob(path, data, blob):
                 self._spooler.release(len(data))
 
     @block
@@ -350,7 +338,7 @@ class Files:
         opened: list[BinaryIO] = []
         try:
             async with self._gate:
-                await self._view.open(await self._spell(path, new=False), opened.append)
+                await self._changes.open(await self._spell(path, new=False), opened.append)
             yield Reader(opened[0])
         finally:
             for file in opened:
@@ -358,14 +346,14 @@ class Files:
 
     @block
     async def _writer(self, path: str) -> AsyncIterator[Writer]:
-        writer = Writer(path, self._branch.saga, self._gate.check)
+        writer = Writer(path, self._spooler, self._gate.check)
         try:
             async with self._gate.writing(path):
                 yield writer
                 async with self._gate:
                     part, name = await writer._finish(), await self._spell(path)
                     self._gate.check()
-                    self._workspace.staged.write(name, part)
+                    self._changes.staged.write(name, part)
         finally:
             await writer._discard()
 
@@ -373,7 +361,7 @@ class Files:
     async def _working_copy(self, path: str, kind: Kind, replace: bool) -> AsyncIterator[Path]:
         async with self._gate:
             path = await self._spell(path)
-        copy = WorkingCopy(self._branch, path, kind, replace=replace)
+        copy = WorkingCopy(self._changes, path, kind, replace=replace)
         try:
             async with self._gate.writing(path or "."):
                 async with self._gate:

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Unpack
 
 from saga_overlay._api.checks import check_transaction_options
-from saga_overlay._api.store import Store, Target
-from saga_overlay._api.targets import StoreOptions, open_backend, where
+from saga_overlay._api.store import Store
+from saga_overlay._api.targets import StoreOptions, Target, open_backend, where
 from saga_overlay._api.transaction import Transaction
-from saga_overlay._commit.lock_manager import StoreContext
+from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError, UnsupportedError
 from saga_overlay._model.results import Capabilities, OnEvent
@@ -71,7 +71,7 @@ async def open_store(
         store = Store(
             context, read_only=read_only, owns_backend=backend is not target, opener=open_store
         )
-    finalizer = Finalizer(store.aclose, store._forsake)
+    finalizer = Finalizer(store.aclose, store._abandon)
     try:
         if lacking := [name for name in required if not getattr(store.capabilities, name)]:
             raise UnsupportedError(

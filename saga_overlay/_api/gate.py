@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextvars import ContextVar
@@ -14,9 +12,10 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from saga_overlay._changes.staged import Workspace
+from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._model.errors import InvalidInputError, TransactionClosedError
 from saga_overlay._runtime.blocks import block, forked
+from saga_overlay._runtime.bridge import carry_back
 
 _T = TypeVar("_T")
 
@@ -24,12 +23,13 @@ _T = TypeVar("_T")
 @dataclass(eq=False)
 class _Savepoint:
     gate: Gate
-    before: list[Workspace]
     discarded: bool = False
+    kept: bool = False
 
 
 #: The savepoints that the running task is inside. A new task inherits them.
 savepoints: ContextVar[tuple[_Savepoint, ...]] = ContextVar("savepoints", default=())
+carry_back(savepoints)
 
 _streams: ContextVar[tuple[object, ...]] = ContextVar("streams", default=())
 
@@ -68,21 +68,19 @@ class Calls:
 class Gate:
     """``async with gate:`` goes around each file call."""
 
-    def __init__(self, id: str, workspace: Workspace, patience: float) -> None:
-        self._id = id
+    def __init__(self, check_active: Callable[[], None], patience: float) -> None:
+        self._check_active = check_active
         self._pid = os.getpid()
         #: Seconds that a call waits for someone else's savepoint, while nothing happens in that.
         self._patience = patience
         #: One for each store.
-        self.workspaces = [workspace]
+        self._change_sets: list[ChangeSet] = []
         self._stack: list[_Savepoint] = []
         self._in_flight = 0
         self._streaming: set[object] = set()
         self._entered = 0
         self._frozen = False
         self._changed: anyio.Event | None = None
-        self._closed = False
-        self._cause: BaseException | None = None
         self._writers: list[str] = []
         self.calls = Calls()
 
@@ -97,22 +95,15 @@ class Gate:
     def check(self) -> None:
         """Raise if the caller may no longer stage anything."""
         self.check_process()
-        if self._closed:
-            why = (
-                "has ended, or is committing"
-                if self._cause is None
-                else f"failed with {type(self._cause).__name__}"
-            )
-            raise TransactionClosedError(
-                f"transaction {self._id} {why}; start a new one"
-            ) from self._cause
+        self._check_active()
         if any(point.discarded and point.gate is self for point in savepoints.get()):
             raise TransactionClosedError("this task's savepoint was discarded; start a new one")
 
-    def close(self, cause: BaseException | None) -> None:
-        self._closed = True
-        self._cause = self._cause or cause
-        self._wake()
+    def add(self, changes: ChangeSet) -> None:
+        """A store that is joined inside a savepoint belongs to that, too."""
+        self._change_sets.append(changes)
+        for _ in self._stack:
+            changes.push()
 
     async def __aenter__(self) -> None:
         self.check_process()
@@ -130,7 +121,7 @@ class Gate:
 
     async def __aexit__(self, *_: object) -> None:
         self._in_flight -= 1
-        self._wake()
+        self.wake()
 
     @block
     async def writing(self, path: str) -> AsyncIterator[None]:
@@ -146,7 +137,7 @@ class Gate:
         """A call that waits for the user's data. Its producer may want a savepoint meanwhile."""
         _streams.set((*_streams.get(), stream := object()))
         self._streaming.add(stream)
-        self._wake()
+        self.wake()
         try:
             yield
             await self._admission()
@@ -159,7 +150,7 @@ class Gate:
             raise InvalidInputError(
                 f"cannot {what} from the data of a write; finish the write first"
             )
-        if any(point in self._stack for point in savepoints.get()):
+        if any(point in self._stack and not point.kept for point in savepoints.get()):
             raise InvalidInputError(f"cannot {what} inside a savepoint; leave the savepoint first")
 
     async def freeze(self, what: str) -> None:
@@ -173,35 +164,43 @@ class Gate:
 
     def thaw(self) -> None:
         self._frozen = False
-        self._wake()
+        self.wake()
 
     @block
     async def savepoint(self) -> AsyncIterator[None]:
         await self._admission()
         await self._until(lambda: self._admits() and self._in_flight == len(self._streaming))
-        point = _Savepoint(self, list(map(copy.copy, self.workspaces)))
-        for workspace in self.workspaces:
-            workspace.staged = workspace.staged.copy()
-        self._stack.append(point)
+        self._stack.append(point := _Savepoint(self))
+        for changes in self._change_sets:
+            changes.push()
         savepoints.set((*savepoints.get(), point))
-        self._wake()
+        self.wake()
         try:
             yield
             if point.discarded:
                 self.check()
         except BaseException:
             if not point.discarded:
-                for inner in self._stack[self._stack.index(point) :]:
-                    inner.discarded = True
-                # A store that was joined inside had nothing staged before.
-                for workspace, before in itertools.zip_longest(self.workspaces, point.before):
-                    before = before or Workspace()
-                    workspace.staged, workspace.overlay = before.staged, before.overlay
+                self._discard(point)
             raise
+        else:
+            point.kept = True
         finally:
             leave(savepoints, point)
-            self._stack = [p for p in self._stack if p is not point and not p.discarded]
-            self._wake()
+            # One that ends before a savepoint inside it stays a layer until that has ended too.
+            while self._stack and self._stack[-1].kept:
+                self._pop(keep=True)
+            self.wake()
+
+    def _discard(self, point: _Savepoint) -> None:
+        while not point.discarded:
+            self._stack[-1].discarded = not self._stack[-1].kept
+            self._pop(keep=False)
+
+    def _pop(self, *, keep: bool) -> None:
+        self._stack.pop()
+        for changes in self._change_sets:
+            changes.pop(keep=keep)
 
     async def _admission(self) -> None:
         await self._until(self._admits)
@@ -225,7 +224,7 @@ class Gate:
                     "in contextvars.copy_context(), or pass a longer wait_timeout"
                 )
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._changed is not None:
             changed, self._changed = self._changed, None
             changed.set()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Unpack
 
 from saga_overlay._api.files import Files, must_be_awaited
-from saga_overlay._api.sources import Opener, Source, SourceOptions
+from saga_overlay._api.gate import Gate
+from saga_overlay._api.overlay_options import OverlayOptions, check_names
+from saga_overlay._api.sources import Opener, Source
 from saga_overlay._api.targets import directory_of
+from saga_overlay._commit.branch import Branch
 from saga_overlay._model.digests import check_digest
-from saga_overlay._model.paths import PathArg, check_prefix
-from saga_overlay._model.plans import Plan, check_plan
+from saga_overlay._model.paths import check_prefix
+from saga_overlay._model.plans import check_plan
 from saga_overlay._overlay import approval, staging
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.layout import Into, Layout, several
@@ -23,77 +26,59 @@ from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Request:
-    """A source and its options, as they were given."""
-
-    source: Source
-    source_options: SourceOptions = None
-    zip_encoding: str | None = None
-    into: Into = ""
-    prune: bool = False
-    exclude: str | Iterable[str] = ()
-    expect_digest: str | None = None
-    plan: Plan | PathArg | None = None
-
-
 class OverlayFiles(Files):
+    def __init__(self, branch: Branch, gate: Gate) -> None:
+        super().__init__(branch.changes, gate)
+        self._branch = branch
+
     @must_be_awaited
-    async def apply_overlay(
-        self,
-        source: Source,
-        *,
-        into: Into = "",
-        prune: bool = False,
-        exclude: str | Iterable[str] = (),
-        expect_digest: str | None = None,
-        plan: Plan | PathArg | None = None,
-        source_options: SourceOptions = None,
-        zip_encoding: str | None = None,
-    ) -> str:
+    async def apply_overlay(self, source: Source, **options: Unpack[OverlayOptions]) -> str:
         """Stage the files of a source that differ from the store's. Returns the source's digest."""
-        request = Request(
-            source=source,
-            source_options=source_options,
-            zip_encoding=zip_encoding,
-            into=into,
-            prune=prune,
-            exclude=exclude,
-            expect_digest=expect_digest,
-            plan=plan,
-        )
-        monitor, id = self._branch.monitor.fork(), self._branch.saga.id
-        async with self._gate, lay_out(request, monitor, [self._branch.backend], own=id) as layout:
+        check_names(options, OverlayOptions)
+        monitor, id = self._changes.base.monitor.fork(), self._branch.id
+        async with (
+            self._gate,
+            lay_out(source, options, monitor, [self._branch.backend], own=id) as layout,
+        ):
             await self._stage_overlay(layout)
             return layout.overlay.digest
 
     async def _stage_overlay(self, layout: Layout) -> None:
-        await staging.stage(layout, self._branch, self._gate.check)
+        await staging.stage(layout, self._changes, self._gate.check)
 
 
 @contextlib.asynccontextmanager
 async def lay_out(
-    request: Request, monitor: Monitor, targets: Sequence[object] = (), own: str | None = None
+    source: Source,
+    options: OverlayOptions,
+    monitor: Monitor,
+    targets: Sequence[object] = (),
+    own: str | None = None,
 ) -> AsyncIterator[Layout]:
     """Read a source, and check all that can be checked without the store."""
-    given, into, expected, plan = request.plan, request.into, request.expect_digest, None
+    given, into, expected, plan = (
+        options.get("plan"),
+        options.get("into", ""),
+        options.get("expect_digest"),
+        None,
+    )
     expected = None if expected is None else check_digest(expected, "expect_digest")
     into = list(into) if isinstance(into, Iterator) else into
-    excludes, encoding = Excludes(request.exclude), request.zip_encoding
+    excludes, encoding = Excludes(options.get("exclude", ())), options.get("zip_encoding")
     if given is not None:
         plan = await io(lambda: check_plan(given))
         approval.check_targets(plan, len(targets))
-        approval.check_options(plan, into, request.prune, excludes, expected)
+        approval.check_options(plan, into, options.get("prune", False), excludes, expected)
         excludes, expected = approval.approved_excludes(plan), plan.digest
         encoding = plan.zip_encoding if encoding is None else encoding
     stack = contextlib.ExitStack()
     try:
         mirrors = functools.partial(_mirrors, targets, into if plan is None else plan.into)
         opener = Opener(stack, excludes, encoding, monitor, mirrors)
-        overlay = await opener.read(request.source, request.source_options, own)
+        overlay = await opener.read(source, options.get("source_options"), own)
         await io(lambda: vet(overlay, expected))
         if plan is None:
-            yield Layout.of(overlay, into, request.prune)
+            yield Layout.of(overlay, into, options.get("prune", False))
         else:
             yield approval.approved_layout(plan, overlay, into)
     finally:

@@ -6,17 +6,32 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias, Unpack
 
 from saga_overlay._api.checks import check_on_event, check_transaction_options
 from saga_overlay._api.functions import open_store
-from saga_overlay._api.overlay_files import Request, lay_out
-from saga_overlay._api.sources import Source, SourceOptions
-from saga_overlay._api.store import Store, Target
-from saga_overlay._api.targets import StoreOptions, directory_of, local_path, share_options, shown
-from saga_overlay._changes.staged import Reads
+from saga_overlay._api.overlay_files import lay_out
+from saga_overlay._api.overlay_options import (
+    ApplyOptions,
+    FreezeOptions,
+    OverlayOptions,
+    PlanOptions,
+    SourceOptions,
+    check_names,
+)
+from saga_overlay._api.sources import Source
+from saga_overlay._api.store import Store
+from saga_overlay._api.targets import (
+    StoreOptions,
+    Target,
+    directory_of,
+    local_path,
+    share_options,
+    shown,
+)
+from saga_overlay._changes.reads import Reads
 from saga_overlay._commit.lock_manager import remote_of
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
 from saga_overlay._model.paths import PathArg, expand_home
@@ -26,7 +41,7 @@ from saga_overlay._overlay import approval, diffs
 from saga_overlay._overlay.checkout import Checkout
 from saga_overlay._overlay.freezing import Freezer
 from saga_overlay._overlay.git import open_commit
-from saga_overlay._overlay.layout import Into, Layout
+from saga_overlay._overlay.layout import Layout
 from saga_overlay._overlay.places import place_of
 from saga_overlay._overlay.planning import Baseline, Nothing, make_plan
 from saga_overlay._protocol.claims import Footprint
@@ -34,25 +49,18 @@ from saga_overlay._runtime.interrupts import io, io_regardless, look
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
 
-Targets: TypeAlias = "Target | list[Target] | tuple[Target, ...]"
+Targets: TypeAlias = Target | list[Target] | tuple[Target, ...]
 
 
 async def apply_overlay(
     source: Source,
     target: Targets,
     *,
-    into: Into = "",
-    prune: bool = False,
-    exclude: str | Iterable[str] = (),
-    expect_digest: str | None = None,
-    plan: Plan | PathArg | None = None,
-    source_options: SourceOptions = None,
-    zip_encoding: str | None = None,
     label: str | None = None,
     undoable: bool = False,
     wait_timeout: float = 60.0,
     on_event: OnEvent = None,
-    **options: Unpack[StoreOptions],
+    **options: Unpack[ApplyOptions],
 ) -> Commit:
     """Apply a source's files as one transaction. Files that are the same are not rewritten.
 
@@ -61,17 +69,9 @@ async def apply_overlay(
     refused if the source or the target is no longer as it was. A list of targets commits together.
     """
     check_transaction_options(label, wait_timeout, on_event)
-    request = Request(
-        source=source,
-        source_options=source_options,
-        zip_encoding=zip_encoding,
-        into=into,
-        prune=prune,
-        exclude=exclude,
-        expect_digest=expect_digest,
-        plan=plan,
-    )
-    async with open_all(request, target, on_event, **options) as parts:
+    own = check_names(options, ApplyOptions)
+    opening: dict[str, Any] = {name: value for name, value in options.items() if name not in own}
+    async with open_all(source, own, target, on_event, **opening) as parts:
         return await commit_layouts(
             parts,
             label=label,
@@ -85,48 +85,28 @@ async def plan_overlay(
     source: Source,
     target: Targets,
     *,
-    into: Into = "",
-    prune: bool = False,
-    exclude: str | Iterable[str] = (),
-    expect_digest: str | None = None,
     git_ref: str | None = None,
-    source_options: SourceOptions = None,
-    zip_encoding: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     on_event: OnEvent = None,
+    **options: Unpack[PlanOptions],
 ) -> Plan:
     """What :func:`apply_overlay` would change. Writes nothing; a missing store is an empty one.
 
     With ``git_ref`` the bases are the files of that commit, not those on disk.
     """
-    request = Request(
-        source=source,
-        source_options=source_options,
-        zip_encoding=zip_encoding,
-        into=into,
-        prune=prune,
-        exclude=exclude,
-        expect_digest=expect_digest,
-    )
-    return (await review(request, target, storage_options, on_event, git_ref=git_ref))[0]
+    own = check_names(options, PlanOptions)
+    return (await review(source, own, target, storage_options, on_event, git_ref=git_ref))[0]
 
 
 async def overlay_digest(
     source: Source,
     *,
-    exclude: str | Iterable[str] = (),
-    source_options: SourceOptions = None,
-    zip_encoding: str | None = None,
     on_event: OnEvent = None,
+    **options: Unpack[SourceOptions],
 ) -> str:
     """One SHA-256 over the paths and contents of a source's files."""
-    request = Request(
-        source=source,
-        source_options=source_options,
-        zip_encoding=zip_encoding,
-        exclude=exclude,
-    )
-    async with lay_out(request, _monitor(on_event)) as layout:
+    own = check_names(options, SourceOptions)
+    async with lay_out(source, own, _monitor(on_event)) as layout:
         return layout.overlay.digest
 
 
@@ -134,24 +114,15 @@ async def freeze_overlay(
     source: Source,
     destination: PathArg,
     *,
-    exclude: str | Iterable[str] = (),
-    expect_digest: str | None = None,
-    source_options: SourceOptions = None,
-    zip_encoding: str | None = None,
     on_event: OnEvent = None,
+    **options: Unpack[FreezeOptions],
 ) -> str:
     """Copy a source to a new read-only folder, whole or not at all. Returns the digest."""
     if (path := await io(lambda: local_path(destination))) is None:
         raise InvalidInputError(f"the destination {shown(destination)!r} must be a local path")
     freezer, monitor = await io(lambda: Freezer(path)), _monitor(on_event)
-    request = Request(
-        source=source,
-        source_options=source_options,
-        zip_encoding=zip_encoding,
-        exclude=exclude,
-        expect_digest=expect_digest,
-    )
-    async with lay_out(request, monitor) as layout:
+    own = check_names(options, FreezeOptions)
+    async with lay_out(source, own, monitor) as layout:
         try:
             await io(lambda: freezer.build(layout.overlay, monitor), on_interrupt=monitor.stop)
             await io(freezer.reveal)
@@ -163,7 +134,11 @@ async def freeze_overlay(
 
 @contextlib.asynccontextmanager
 async def open_all(
-    request: Request, target: Targets, on_event: OnEvent, **options: Unpack[StoreOptions]
+    source: Source,
+    overlay: OverlayOptions,
+    target: Targets,
+    on_event: OnEvent,
+    **options: Unpack[StoreOptions],
 ) -> AsyncIterator[list[tuple[Layout, Store]]]:
     """The source comes first, since opening a target creates it."""
     targets, stores = _several(target), []
@@ -174,7 +149,7 @@ async def open_all(
     }
     given = common.pop("storage_options", None)
     async with (
-        lay_out(request, _monitor(on_event), targets) as layout,
+        lay_out(source, overlay, _monitor(on_event), targets) as layout,
         contextlib.AsyncExitStack() as stack,
     ):
         roots = await io(lambda: _check_roots(layout, targets))
@@ -194,14 +169,14 @@ async def commit_layouts(
         layouts = {view: layout for view, (layout, _) in zip(views, parts, strict=True)}
         # Claimed before it is compared, so that rival applies queue and do not conflict.
         wanted = {view._branch: layout.footprint() for view, layout in layouts.items()}
-        await tx._coordinator.waiter.reserve(wanted, briefly=False)
+        await tx._coordinator.locks.reserve(wanted, briefly=False)
         for view, layout in layouts.items():
             await view._stage_overlay(layout)
-        if not any(branch.workspace.staged for branch in wanted):
+        if not any(branch.changes.staged for branch in wanted):
             for branch in wanted:
                 # It was compared under the claims, and nothing is built on that.
-                if branch.backend.local_root is None and not branch.saga.lookout.has_nested:
-                    branch.workspace.reads = Reads()
+                if branch.backend.local_root is None and not branch.base.nested:
+                    branch.changes.reads = Reads()
     for _, store in parts:
         if store._backend.local_root is None:
             with contextlib.suppress(SagaError):  # It is only a cache.
@@ -211,7 +186,8 @@ async def commit_layouts(
 
 
 async def review(
-    request: Request,
+    source: Source,
+    overlay: OverlayOptions,
     target: Targets,
     storage_options: Mapping[str, Any] | None,
     on_event: OnEvent,
@@ -258,7 +234,7 @@ async def review(
         return dataclasses.replace(first, joined=tuple(others)), [lines for _, lines in made]
 
     async with (
-        lay_out(request, monitor, targets) as layout,
+        lay_out(source, overlay, monitor, targets) as layout,
         contextlib.AsyncExitStack() as stack,
     ):
         roots, backends = await io(lambda: _check_roots(layout, targets)), list[Backend | None]()

@@ -10,11 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeAlias
 
-from saga_overlay._api.targets import directory_of as directory_of
-from saga_overlay._api.targets import open_backend, where
-from saga_overlay._api.targets import shown as shown
+from saga_overlay._api.targets import directory_of, open_backend, shown, where
 from saga_overlay._changes.content import open_local
-from saga_overlay._changes.staged import not_a_file
+from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._model.errors import InvalidInputError, NotFoundError
 from saga_overlay._model.paths import PathArg
 from saga_overlay._overlay.directory import committed_copy, read_directory
@@ -33,7 +31,6 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 Source: TypeAlias = "PathArg | AbstractFileSystem | Mapping[str, bytes]"
-SourceOptions: TypeAlias = Mapping[str, Any] | None
 
 
 class _Archive(NamedTuple):
@@ -65,7 +62,9 @@ class Opener:
                 f"zip_encoding must name an encoding, such as 'cp932', not {zip_encoding!r}"
             ) from None
 
-    async def read(self, source: Source, options: SourceOptions, own: str | None) -> Overlay:
+    async def read(
+        self, source: Source, options: Mapping[str, Any] | None, own: str | None
+    ) -> Overlay:
         excludes, monitor = self._excludes, self._monitor
         found = await look(
             lambda: self._open(source, options), on_interrupt=monitor.stop, at=where(source)
@@ -81,7 +80,9 @@ class Opener:
             found, lambda: self._spool(origin), excludes, monitor, own, self._mirrors
         )
 
-    def _open(self, source: Source, options: SourceOptions) -> Reader | Backend | _Archive:
+    def _open(
+        self, source: Source, options: Mapping[str, Any] | None
+    ) -> Reader | Backend | _Archive:
         """A directory is opened as a backend. Blocks."""
         if not isinstance(options, Mapping | None):
             raise InvalidInputError("source_options must be a mapping")

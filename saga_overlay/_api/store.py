@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import (
@@ -16,7 +17,7 @@ from collections.abc import (
 )
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, final, get_args
+from typing import Any, TypeAlias, TypeVar, final, get_args
 
 import anyio
 
@@ -28,15 +29,14 @@ from saga_overlay._api.checks import (
 )
 from saga_overlay._api.files import file_info, file_names
 from saga_overlay._api.retries import Retries
-from saga_overlay._api.targets import StoreOptions
+from saga_overlay._api.targets import OpenTarget, StoreOptions, Target
 from saga_overlay._api.transaction import Transaction, is_same
-from saga_overlay._changes.content import require_file
-from saga_overlay._commit import resuming
+from saga_overlay._changes.refusals import require_file
 from saga_overlay._commit.coordinator import Coordinator
-from saga_overlay._commit.lock_manager import StoreContext
+from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._history.history import History
 from saga_overlay._history.snapshot import snapshot
-from saga_overlay._history.undo import check_undoable, find_entry, stage_undo
+from saga_overlay._history.undo import check_undoable, find_entry, footprint_of, stage_undo
 from saga_overlay._model.errors import (
     InvalidInputError,
     NotFoundError,
@@ -56,16 +56,12 @@ from saga_overlay._model.results import (
 )
 from saga_overlay._model.steps import Step
 from saga_overlay._protocol.claims import Footprint
+from saga_overlay._protocol.lifecycle import State
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.finalizer import Finalizer
 from saga_overlay._runtime.interrupts import io, io_regardless, is_dropped, look
 from saga_overlay._working_copy import scratch
-from saga_overlay.backend import Backend, Kind
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
-
-Target: TypeAlias = "PathArg | AbstractFileSystem | Backend | Store"
+from saga_overlay.backend import Kind
 
 _T = TypeVar("_T")
 _Paths: TypeAlias = list[str]
@@ -74,7 +70,7 @@ _Pendings: TypeAlias = list[Pending]
 
 
 @final
-class Store:
+class Store(OpenTarget):
     """Safe to share between the tasks of one event loop. Get one from ``open_store()``."""
 
     def __init__(
@@ -248,7 +244,12 @@ class Store:
                 tx._coordinator.transient = entries[0].note.transient
                 branches = [tx._branch, *[(await tx.join(other))._branch for other in others]]
                 parts = {b: entry for b, entry in zip(branches, found, strict=True) if entry}
-                await stage_undo(tx._coordinator.waiter, parts)
+                for branch in parts:
+                    branch.undoes = id
+                wanted = {branch: footprint_of(entry) for branch, entry in parts.items()}
+                await tx._coordinator.locks.reserve(wanted, briefly=False)
+                for branch, entry in parts.items():
+                    await stage_undo(branch.changes, entry)
         assert tx.result is not None
         return tx.result
 
@@ -314,16 +315,16 @@ class Store:
             if self._owns_backend:
                 stack.push_async_callback(io_regardless, self._backend.close)
             for tx in self._open:
-                stack.push_async_callback(tx._abandon, self._closing())
+                stack.push_async_callback(tx._roll_back, self._closing())
 
-    def _forsake(self) -> None:
+    def _abandon(self) -> None:
         """Close it when the event loop is gone. Blocks."""
         self._closed = True
         with contextlib.ExitStack() as stack:
             if self._owns_backend:
                 stack.callback(self._backend.close)
             for tx in list(self._open):
-                stack.callback(tx._forsake, self._closing())
+                stack.callback(tx._abandon, self._closing())
 
     def _closing(self) -> TransactionClosedError:
         return TransactionClosedError(f"its store {self.location!r} was closed")
@@ -355,15 +356,15 @@ class Store:
         try:
             async with self._block(coordinator) as tx:
                 if attempts is not None and attempts.reservation:
-                    await coordinator.waiter.reserve(
+                    await coordinator.locks.reserve(
                         {coordinator.lead: attempts.reservation}, briefly=True
                     )
                 yield tx
         except BaseException:
             if attempts is not None and tx is not None:
-                published = Footprint(writes=coordinator.lead.saga.history.by_path)
-                attempts.footprint = coordinator.lead.workspace.footprint() | published
-                attempts.committed = tx.result is not None or tx._detached
+                published = Footprint(writes=coordinator.lead.log.by_path)
+                attempts.footprint = coordinator.lead.changes.footprint() | published
+                attempts.committed = tx.result is not None or coordinator.state is State.DETACHED
             raise
 
     @block
@@ -380,10 +381,10 @@ class Store:
         self._check("resume a transaction")
         check_transaction_options(None, wait_timeout, on_event)
         coordinator = Coordinator(self._context, wait_timeout, on_event, check_id(id))
-        coordinator.revocable = revocable
-        async with self._block(
-            coordinator, lambda: resuming.resume(coordinator, patient=patient, abort=abort)
-        ) as tx:
+        start = functools.partial(
+            coordinator.resume, revocable=revocable, patient=patient, abort=abort
+        )
+        async with self._block(coordinator, start) as tx:
             yield tx
 
     @block
@@ -417,8 +418,8 @@ class Store:
                 try:
                     await start()
                 except BaseException as error:
-                    if coordinator.lead.saga.session is not None and not is_dropped():
-                        await tx._abandon(error)
+                    if coordinator.lead.session is not None and not is_dropped():
+                        await tx._roll_back(error)
                     raise
             for store in watchers:
                 store._open.add(tx)
@@ -427,7 +428,7 @@ class Store:
                 await tx._finish()
             except BaseException as error:
                 if not is_dropped():
-                    await tx._abandon(error)
+                    await tx._roll_back(error)
                 raise
             finally:
                 _forget(tx, watchers)
@@ -471,12 +472,12 @@ def _guarding(tx: Transaction, watchers: Sequence[Store]) -> Iterator[None]:
 
     async def end() -> None:
         try:
-            await tx._abandon(lost())
+            await tx._roll_back(lost())
         finally:
             _forget(tx, watchers)
 
-    finalizer = Finalizer(end, lambda: tx._forsake(lost()))
-    finalizer.watch(is_busy=lambda: tx._turn is not None)
+    finalizer = Finalizer(end, lambda: tx._abandon(lost()))
+    finalizer.watch(is_busy=lambda: tx._running is not None)
     try:
         yield
     finally:
@@ -487,5 +488,5 @@ def _guarding(tx: Transaction, watchers: Sequence[Store]) -> Iterator[None]:
 
 
 def _forget(tx: Transaction, watchers: Sequence[Store]) -> None:
-    for store in watchers if tx._ended else ():
+    for store in watchers if tx._coordinator.has_ended else ():
         store._open.discard(tx)

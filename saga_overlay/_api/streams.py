@@ -10,9 +10,8 @@ import anyio
 from aiofiles.threadpool.binary import AsyncBufferedReader
 
 from saga_overlay._api.gate import Calls
-from saga_overlay._changes.content import Sink, chunks
+from saga_overlay._changes.content import Sink, Spooler, chunks
 from saga_overlay._changes.staged import Part
-from saga_overlay._commit.branch import Saga
 from saga_overlay._model.errors import InvalidInputError, StorageError, TransactionClosedError
 from saga_overlay._runtime import interrupts
 
@@ -82,10 +81,10 @@ class Reader:
 class Writer:
     """Collects a file's new content, which is staged when the ``async with`` block ends."""
 
-    def __init__(self, path: str, saga: Saga, check_open: Callable[[], None]) -> None:
+    def __init__(self, path: str, spooler: Spooler, check_open: Callable[[], None]) -> None:
         self._path = path
-        self._saga = saga
-        self._sink = Sink(saga.spooler, path)
+        self._spooler = spooler
+        self._sink = Sink(spooler, path)
         self._check_open = check_open
         self._calls = Calls()
         self._lock = anyio.Lock(fast_acquire=True)
@@ -112,7 +111,7 @@ class Writer:
         """Move what has been written to a file, and start again from nothing."""
 
         def move() -> None:
-            with self._saga.open_slot(self._sink.store().slot) as slot:
+            with self._spooler.open_slot(self._sink.store().slot) as slot:
                 file.writelines(chunks(slot))
 
         self._unfinished += 1
@@ -120,7 +119,7 @@ class Writer:
             await interrupts.io(move)
         else:
             await interrupts.io(lambda: file.write(data))
-        self._sink = Sink(self._saga.spooler, self._path)
+        self._sink = Sink(self._spooler, self._path)
         self._unfinished -= 1
 
     async def _finish(self) -> Part:

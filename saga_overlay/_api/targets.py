@@ -6,13 +6,13 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final, TypedDict
+from typing import Any, Final, Protocol, TypeAlias, TypedDict
 from urllib.parse import unquote
 
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError, redact
-from saga_overlay._model.paths import expand_home, local_location
+from saga_overlay._model.paths import PathArg, expand_home, local_location
 from saga_overlay._model.steps import Step
-from saga_overlay.backend import Backend, OpenOptions
+from saga_overlay.backend import Adapter, Backend, OpenOptions
 
 _GROUP: Final = "saga_overlay.backends"
 #: The entry point for a filesystem or an agent's backend, and for schemes that have none.
@@ -22,6 +22,26 @@ _WORD: Final = "[A-Za-z][A-Za-z0-9+.-]*"
 _URL: Final = re.compile(f"(?:{_WORD}::)*{_WORD}://|(?i:file):/|(?:simple|file|block)cache::/")
 #: A user and a password, even one with an unescaped ``/`` or ``?``. Not a host and a port.
 _LOGIN: Final = re.compile(r"(?<=://)[^/:@\[]*:(?!:|[0-9]*[/?])[^@]*(?=@)")
+
+
+class OpenTarget:
+    """A target that is open already, such as a store."""
+
+
+class _FileSystem(Protocol):
+    """fsspec's. It is described here so that fsspec is imported only where it is used."""
+
+    def pipe_file(self, path: Any, value: Any, /) -> Any: ...
+
+
+class _AgentBackend(Protocol):
+    """That of deepagents, which is an extra."""
+
+    def upload_files(self, files: Any, /) -> Any: ...
+
+
+#: Whatever can be opened as a store.
+Target: TypeAlias = PathArg | OpenTarget | Backend | Adapter | _FileSystem | _AgentBackend
 
 
 class StoreOptions(TypedDict, total=False):
@@ -41,7 +61,7 @@ def open_backend(target: object, options: OpenOptions) -> Backend:
     if (fsspec := sys.modules.get("fsspec")) and isinstance(target, fsspec.AbstractFileSystem):
         return _opener(_ANY)(target, options)
     protocol = sys.modules.get("deepagents.backends.protocol")
-    if protocol and isinstance(target, protocol.BackendProtocol):
+    if isinstance(target, Adapter) or (protocol and isinstance(target, protocol.BackendProtocol)):
         return _opener(_ANY)(target, options)
     if (path := local_path(target)) is not None:
         return _opener("file")(str(path), options)

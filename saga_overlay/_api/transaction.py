@@ -7,8 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, Final, TypeAlias, Unpack, final
+from datetime import timedelta
+from typing import Any, Final, TypeAlias, Unpack, final
 
 import anyio
 
@@ -16,37 +16,32 @@ from saga_overlay._api.checks import check_ttl
 from saga_overlay._api.files import must_be_awaited
 from saga_overlay._api.gate import Gate, leave
 from saga_overlay._api.overlay_files import OverlayFiles
-from saga_overlay._api.targets import StoreOptions
-from saga_overlay._commit import resuming
+from saga_overlay._api.targets import StoreOptions, Target
 from saga_overlay._commit.coordinator import Coordinator
-from saga_overlay._commit.lock_manager import Branch, StoreContext
+from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._model.errors import (
     InvalidInputError,
-    RecoveryRequiredError,
     TransactionClosedError,
     UnsupportedError,
 )
-from saga_overlay._model.results import Commit, Phase
+from saga_overlay._model.results import Commit
 from saga_overlay._model.steps import Step
-from saga_overlay._protocol.history import time_of
+from saga_overlay._protocol.lifecycle import State
 from saga_overlay._recovery.callbacks import to_json
-from saga_overlay._runtime.interrupts import Shield, io_regardless, is_dropped
+from saga_overlay._runtime.interrupts import Shield, is_dropped
 from saga_overlay.backend import Backend
 
-if TYPE_CHECKING:
-    from saga_overlay._api.store import Target
-
 #: Opens a target for as long as the transaction's block lasts.
-Reach: TypeAlias = Callable[["Transaction", "Target", StoreOptions], Awaitable[StoreContext]]
+Reach: TypeAlias = Callable[["Transaction", Target, StoreOptions], Awaitable[StoreContext]]
 
-#: The turns that the running task is inside, as it is in a step's callback.
-_turns: ContextVar[tuple[_Turn, ...]] = ContextVar("turns", default=())
+#: The operations that the running task is inside, as it is in a step's callback.
+_inside: ContextVar[tuple[_Exclusive, ...]] = ContextVar("inside", default=())
 
 #: Stands in for a ``wait_timeout`` of 0, which is about other transactions, and not its own tasks.
 _SAVEPOINT_WAIT: Final = 60.0
 
 
-class _Turn:
+class _Exclusive:
     """Publishing, a step, or the end. A transaction does one of these at a time."""
 
     def __init__(self) -> None:
@@ -58,32 +53,21 @@ class _Turn:
 class Participant(OverlayFiles):
     """The file calls of a transaction, for a store that it has joined."""
 
-    def __init__(self, branch: Branch, gate: Gate) -> None:
-        super().__init__(branch, gate)
-        gate.workspaces.append(branch.workspace)
-
 
 @final
 class Transaction(OverlayFiles):
     """All-or-nothing changes to a store. Get one from ``transaction()``."""
 
     def __init__(self, coordinator: Coordinator, reach: Reach) -> None:
-        patience = coordinator.waiter.timeout or _SAVEPOINT_WAIT
-        super().__init__(
-            coordinator.lead, Gate(coordinator.id, coordinator.lead.workspace, patience)
-        )
+        patience = coordinator.locks.timeout or _SAVEPOINT_WAIT
+        super().__init__(coordinator.lead, Gate(coordinator.check_active, patience))
         self._coordinator = coordinator
         self._reach = reach
         self._participants: list[Participant] = []
-        self._turn: _Turn | None = None
-        self._ended = False
-        self._doomed = False
-        self._detached = False
+        self._running: _Exclusive | None = None
         #: It is in the hands of a workflow's activity, which only changes files.
         self._lent = False
-        self._stuck: RecoveryRequiredError | None = None
-        self._result: Commit | None = None
-        self._forsaking = threading.Lock()
+        self._abandoning = threading.Lock()
 
     @property
     def id(self) -> str:
@@ -93,7 +77,7 @@ class Transaction(OverlayFiles):
     @property
     def result(self) -> Commit | None:
         """The commit, once there is one. It is set even if a late cancellation is then raised."""
-        return self._result
+        return self._coordinator.result
 
     def savepoint(self) -> AbstractAsyncContextManager[None]:
         """A block whose staged changes are discarded if it raises."""
@@ -102,7 +86,7 @@ class Transaction(OverlayFiles):
     @must_be_awaited
     async def publish(self) -> None:
         """Make the staged changes visible. They are still undone if anything later fails."""
-        await self._take_turn("publish", self._coordinator.publish)
+        await self._exclusively("publish", self._coordinator.publish)
 
     @must_be_awaited
     async def rollback(self) -> None:
@@ -110,14 +94,14 @@ class Transaction(OverlayFiles):
         self._gate.check_process()
         self._refuse_in_step("roll back")
         self._refuse_if_lent("roll back")
-        await self._abandon(None)
-        if self._result is not None:
+        await self._roll_back(None)
+        if self._coordinator.state is State.COMMITTED:
             raise TransactionClosedError(
                 f"transaction {self.id} has committed; undo it in a new one"
             )
-        if self._detached:
+        if self._coordinator.state is State.DETACHED:
             raise TransactionClosedError(f"transaction {self.id} is detached; resume it first")
-        self._doomed = False
+        self._coordinator.accept_rollback()
 
     @must_be_awaited
     async def join(self, store: Target, **options: Unpack[StoreOptions]) -> Participant:
@@ -153,18 +137,12 @@ class Transaction(OverlayFiles):
         async def detach() -> None:
             if self._participants:
                 raise _not_both()
-            self._seal()
-            await resuming.detach(self._coordinator, ttl, work)
-            self._ended = self._detached = True
-            try:
-                await io_regardless(self._branch.saga.rest, at=self._branch.backend.location)
-            finally:
-                self._coordinator.waiter.release()
-                self._coordinator.monitor.emit(Phase.DETACHED)
+            self._stop_taking_changes()
+            await self._coordinator.detach(ttl, work)
 
         if self._participants:
             raise _not_both()
-        await self._take_turn("detach", detach)
+        await self._exclusively("detach", detach)
         return self.id
 
     @must_be_awaited
@@ -176,11 +154,11 @@ class Transaction(OverlayFiles):
             self._refuse_if_lent(f"run step {step.name!r}, which has no compensation,")
 
         async def work() -> Any:
-            await self._coordinator.start(step, text, final=False)
+            await self._coordinator.start_step(step, text)
             self._gate.thaw()
-            return await self._coordinator.act(step, final=False)
+            return await self._coordinator.run_step(step)
 
-        return await self._take_turn("run a step", work)
+        return await self._exclusively("run a step", work)
 
     @must_be_awaited
     async def commit_with(self, step: Step, args: Any = None, /) -> Any:
@@ -194,116 +172,93 @@ class Transaction(OverlayFiles):
             raise InvalidInputError(f"step {step.name!r} needs landed= to be used in commit_with")
 
         async def work() -> Any:
-            self._seal()
-            await self._coordinator.start(step, text, final=True)
-            result = await self._coordinator.act(step, final=True)
-            await self._end(None, Shield())
-            return result
+            self._stop_taking_changes()
+            return await self._coordinator.commit_with(step, text)
 
-        return await self._take_turn("commit", work)
+        return await self._exclusively("commit", work)
 
     async def _finish(self) -> None:
         """The block ended without an exception."""
+        coordinator = self._coordinator
 
         async def commit() -> None:
-            self._seal()
-            if await self._coordinator.commit():
-                self._coordinator.waiter.release()
-                self._report(committed=True)
-            else:
-                await self._end(None, Shield())
+            self._stop_taking_changes()
+            await coordinator.commit_when_free()
 
-        while self._turn is not None:
-            await self._turn.over.wait()
-        if not self._ended:
-            await self._take_turn("commit", commit)
-        elif self._stuck is not None:
-            raise self._stuck
-        elif self._doomed:
+        while self._running is not None:
+            await self._running.over.wait()
+        if not coordinator.has_ended:
+            await self._exclusively("commit", commit)
+        elif coordinator.unresolved is not None:
+            raise coordinator.unresolved
+        elif coordinator.state in (State.FAILED, State.ABANDONED):
             self._gate.check()
 
-    async def _abandon(self, cause: BaseException | None) -> None:
+    async def _roll_back(self, cause: BaseException | None) -> None:
         """Roll back, after stopping whatever another task is doing with the transaction."""
-        shield = Shield(cause)
-        self._gate.close(None if self._ended else cause)
-        while self._turn is not None:
-            self._turn.scope.cancel()
-            await shield.wait(self._turn.over)
-        if not self._ended:
-            with self._holding_turn():
-                await self._end(cause, shield)
-        elif self._stuck is not None and not _contains(cause, self._stuck):
-            raise self._stuck
+        coordinator, shield = self._coordinator, Shield(cause)
+        self._close(cause)
+        while self._running is not None:
+            self._running.scope.cancel()
+            await shield.wait(self._running.over)
+        if not coordinator.has_ended:
+            with self._holding():
+                await coordinator.resolve(cause, shield)
+        elif coordinator.unresolved is not None and not _contains(cause, coordinator.unresolved):
+            raise coordinator.unresolved
         shield.reraise()
 
-    def _forsake(self, cause: BaseException) -> None:
+    def _abandon(self, cause: BaseException) -> None:
         """Roll back when the event loop is gone. Blocks."""
-        with self._forsaking:
-            if not self._ended:
+        with self._abandoning:
+            if not self._coordinator.has_ended:
                 with contextlib.suppress(RuntimeError):  # It cannot wake tasks of that loop.
-                    self._gate.close(cause)
-                self._turn, self._ended, self._doomed = None, True, True
-                self._coordinator.forsake()
+                    self._close(cause)
+                self._running = None
+                self._coordinator.abandon(cause)
 
-    async def _take_turn(self, what: str, work: Callable[[], Awaitable[Any]]) -> Any:
+    async def _exclusively(self, what: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Run ``work`` with no file call beside it. If it fails, the transaction ends."""
         self._gate.check()
         self._gate.refuse_to_wait_for_itself(what)
         self._refuse_in_step(what)
-        while self._turn is not None:
-            await self._turn.over.wait()
-        with self._holding_turn() as turn, turn.scope:
+        while self._running is not None:
+            await self._running.over.wait()
+        with self._holding() as operation, operation.scope:
             await self._gate.freeze(what)
             try:
                 return await work()
             except BaseException as error:
-                if not (self._ended or is_dropped()):
-                    await self._end(error, Shield(error))
-                    if self._result is not None:
+                if not (self._coordinator.has_ended or is_dropped()):
+                    self._close(error)
+                    await self._coordinator.resolve(error, Shield(error))
+                    if self.result is not None:
                         return None
                 raise
-        # Only the end of the transaction cancels a turn, and that may have come too late.
-        if self._result is None:
+        # Only the end of the transaction cancels the scope, and that may have come too late.
+        if self.result is None:
             self._gate.check()
         return None
 
     @contextlib.contextmanager
-    def _holding_turn(self) -> Iterator[_Turn]:
-        turn = self._turn = _Turn()
-        _turns.set((*_turns.get(), turn))
+    def _holding(self) -> Iterator[_Exclusive]:
+        operation = self._running = _Exclusive()
+        _inside.set((*_inside.get(), operation))
         try:
-            yield turn
+            yield operation
         finally:
-            leave(_turns, turn)
+            leave(_inside, operation)
             self._gate.thaw()
-            self._turn = None
-            turn.over.set()
+            self._running = None
+            operation.over.set()
 
-    async def _end(self, cause: BaseException | None, shield: Shield) -> None:
-        self._gate.close(cause)
-        try:
-            committed = await self._coordinator.settle(cause, shield)
-        except RecoveryRequiredError as error:
-            self._ended, self._stuck = True, error
-            raise
-        self._doomed = cause is not None and not committed
-        self._report(committed=committed)
-        shield.reraise()
-
-    def _seal(self) -> None:
+    def _stop_taking_changes(self) -> None:
         self._gate.calls.check()
-        self._gate.close(None)
+        self._close(None)
 
-    def _report(self, *, committed: bool) -> None:
-        self._ended = True
-        if committed:
-            branches = self._coordinator.branches
-            notes = [note for branch in branches if (note := branch.saga.history.note)]
-            time = time_of(notes[0].time) if notes else datetime.now(UTC)
-            joined = tuple(_commit_of(self._coordinator, branch, time) for branch in branches[1:])
-            self._result = _commit_of(self._coordinator, self._branch, time, joined)
-        self._coordinator.monitor.emit(
-            Phase.COMMITTED if committed else Phase.ROLLED_BACK, commit=self._result
-        )
+    def _close(self, cause: BaseException | None) -> None:
+        self._coordinator.close(cause)
+        self._gate.wake()  # The calls that wait there now fail.
 
     def _check_step(self, step: Step, args: Any) -> str:
         self._gate.check()
@@ -315,7 +270,7 @@ class Transaction(OverlayFiles):
             raise InvalidInputError(f"cannot {what} from an activity; leave that to the workflow")
 
     def _refuse_in_step(self, what: str) -> None:
-        if self._turn in _turns.get():
+        if self._running in _inside.get():
             raise InvalidInputError(f"cannot {what} from inside a step; return from the step first")
 
 
@@ -328,23 +283,6 @@ def _not_both() -> UnsupportedError:
 def is_same(one: Backend, other: Backend) -> bool:
     """Two URLs can be alike and lead to different servers. The claims find those out."""
     return one is other or (one.local_root is not None and one.local_root == other.local_root)
-
-
-def _commit_of(
-    coordinator: Coordinator, branch: Branch, time: datetime, joined: tuple[Commit, ...] = ()
-) -> Commit:
-    digest, skipped, unchanged = branch.workspace.overlay
-    return Commit(
-        id=coordinator.id,
-        label=coordinator.label,
-        time=time,
-        changes=branch.saga.take_changes(),
-        digest=digest,
-        skipped=skipped,
-        unchanged=unchanged,
-        undoes=branch.saga.undoes,
-        joined=joined,
-    )
 
 
 def _contains(raised: BaseException | None, error: BaseException) -> bool:

@@ -1,54 +1,166 @@
-"""The store as one transaction sees it: the stored files under its staged changes."""
+"""Changes to a store, the reads that they rest on, and the files as they would then be.
+
+Every way of making changes ends here: a transaction's file calls, an overlay, a working copy, an
+undo, an agent's tools. Each takes a :class:`ChangeSet`, looks through it, and stages in it. None of
+them needs a transaction, which only commits what it finds.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import io
-from collections.abc import Callable
-from typing import BinaryIO, TypeVar
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import BinaryIO, NamedTuple, NoReturn, TypeVar
 
-from saga_overlay._changes.content import Joined, chunks, measure, require_file
-from saga_overlay._changes.staged import StagedFile
-from saga_overlay._commit.lock_manager import Branch
+from saga_overlay._changes.base import Base
+from saga_overlay._changes.content import Joined, Slots, Spooler, chunks, measure
+from saga_overlay._changes.reads import Reads
+from saga_overlay._changes.refusals import not_a_file, require_file
+from saga_overlay._changes.spelling import Spelling
+from saga_overlay._changes.staged import Staged, StagedFile
 from saga_overlay._model.errors import ConflictError, ConflictReason
+from saga_overlay._model.paths import check_path
 from saga_overlay._model.results import Absent
+from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.interrupts import io as in_thread
-from saga_overlay.backend import Entry, Kind
+from saga_overlay.backend import Entry, Kind, Operation
 
 _T = TypeVar("_T")
 
 
-class View:
-    """Each look at the storage is recorded, so that the commit can validate it."""
+class OverlayInfo(NamedTuple):
+    """What a commit reports of the last overlay that was staged."""
 
-    def __init__(self, branch: Branch) -> None:
-        self._branch = branch
-        self._backend = branch.backend
-        self._workspace = branch.workspace
+    digest: str | None = None
+    skipped: tuple[str, ...] = ()
+    unchanged: int = 0
+
+
+class ChangeSet:
+    """Each look at the store is recorded in :attr:`reads`, so that a commit can validate it.
+
+    It stacks in two ways. :meth:`push` and :meth:`pop` put a layer on this very one, for all who
+    use it. :meth:`fork` gives another change set on top of it, and several can run side by side.
+    """
+
+    def __init__(self, base: Base, slots: Slots | None = None) -> None:
+        """Without ``slots``, only content that is in memory can be staged."""
+        self.base = base
+        self.backend = base.backend
+        #: The top layer. Look it up anew after each ``await``.
+        self.staged = Staged()
+        self.reads = Reads()
+        self.spelling = Spelling(base.backend)
+        self.spooler = Spooler(slots or _NoSlots())
+        self.overlay = OverlayInfo()
+        self._earlier_overlays: list[OverlayInfo] = []
+
+    @property
+    def depth(self) -> int:
+        """How many layers have been pushed."""
+        return len(self._earlier_overlays)
+
+    def push(self) -> None:
+        self.staged = Staged(self.staged)
+        self._earlier_overlays.append(self.overlay)
+
+    def pop(self, *, keep: bool) -> None:
+        """End the top layer. Its reads stay, since what follows may depend on them."""
+        top, earlier = self.staged, self._earlier_overlays.pop()
+        assert top.beneath is not None
+        self.staged = top.beneath
+        if keep:
+            top.merge_into(self.staged)
+        else:
+            self.overlay = earlier
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[Staged]:
+        """A layer for several changes that belong together. Do not ``await`` in the block."""
+        self.push()
+        try:
+            yield self.staged
+        except BaseException:
+            self.pop(keep=False)
+            raise
+        self.pop(keep=True)
+
+    def fork(self, base: Base | None = None) -> ChangeSet:
+        """A change set that shows this one's changes, also later ones, under its own.
+
+        With a ``base`` of its own it has reads of its own, and so sees the store afresh.
+        """
+        upper = copy.copy(self)
+        upper.staged, upper._earlier_overlays = Staged(self.staged), []
+        if base is not None:
+            upper.base, upper.reads = base, Reads()
+        return upper
+
+    def merge(self, fork: ChangeSet) -> None:
+        """Take in the changes of a fork, which must have been made on this one as it is now."""
+        fork.staged.merge_into(self.staged)
+
+    def footprint(self) -> Footprint:
+        """The paths that a commit has to claim."""
+        staged, reads = self.staged, self.reads
+        return Footprint(
+            reads=[*reads.entries, *reads.listings],
+            writes=itertools.chain(staged.files, staged.removed, staged.new_directories()),
+        )
+
+    def published(self, operations: Iterable[Operation]) -> None:
+        """All that was staged is in the store now, by these operations."""
+        self.reads.published(operations)
+        self.staged = Staged()
+        self.spooler.published()
+
+    async def spell(self, path: str, *, new: bool = True) -> str:
+        """The one spelling of a path that these changes go by."""
+        if self.backend.fold is None:
+            return path
+        return (await in_thread(lambda: self.spelling.of([path], new=new)))[path]
+
+    def move_tree(self, directory: str, listing: Mapping[str, Kind], target: str | None) -> None:
+        """Move a directory with all that its listing shows. Without a ``target``, delete it."""
+        with self.all_or_nothing() as staged:
+            for path, kind in [(directory, Kind.DIRECTORY), *sorted(listing.items())]:
+                source = check_path(path)
+                new = target and check_path(target + path[len(directory) :])
+                if kind is Kind.DIRECTORY:
+                    staged.move_directory(source, new)
+                elif kind is not Kind.FILE:
+                    raise not_a_file(path, kind)
+                elif new is None:
+                    staged.put(source, None)
+                else:
+                    staged.move(source, new)
 
     async def kind(self, path: str) -> Kind:
         stored = Kind.MISSING
-        if self._workspace.staged.kind(path) is None:
+        if self.staged.kind(path) is None:
             stored = (await self._inspect(path, digest=False)).kind
-        return self._workspace.staged.kind(path) or stored
+        return self.staged.kind(path) or stored
 
     async def seems_missing(self, path: str) -> bool:
         """This look alone is not recorded, so it cannot cause a conflict."""
-        found = await self._branch.look([path], lambda: self._backend.inspect([path], digest=False))
-        return (self._workspace.staged.kind(path) or found[path].kind) is Kind.MISSING
+        found = await self.base.look([path], lambda: self.backend.inspect([path], digest=False))
+        return (self.staged.kind(path) or found[path].kind) is Kind.MISSING
 
     async def entry(self, path: str) -> Entry:
         """With a digest, and true of what is staged at the moment that it is returned."""
         while True:
-            staged = self._workspace.staged
-            kind, draft = staged.kind(path), staged.files.get(path)
+            staged = self.staged
+            kind, content = staged.kind(path), staged.files.get(path)
             if kind is None:
                 entry = await self._inspect(path, digest=True)
             elif kind is Kind.FILE:
                 entry = await self.use(path, lambda file: measure(chunks(file)))
             else:
                 return Entry(kind=kind)
-            staged = self._workspace.staged
-            if staged.kind(path) is kind and staged.files.get(path) is draft:
+            staged = self.staged
+            if staged.kind(path) is kind and staged.files.get(path) is content:
                 return entry
 
     async def expect(self, path: str, expected: str | Absent) -> Kind:
@@ -60,18 +172,18 @@ class View:
             found = entry.sha256 or entry.kind.value
             detail = f"expected {'no file' if absent else expected}, found {found}"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
-        self._workspace.reads.expected.add(path)
+        self.reads.expected.add(path)
         return entry.kind
 
     async def listing(self, prefix: str) -> dict[str, Kind]:
-        stored = await self._branch.look([prefix], lambda: self._branch.scan(prefix))
-        self._workspace.reads.listed(prefix, None, stored)
-        return self._workspace.staged.over(prefix, stored)
+        stored = await self.base.look([prefix], lambda: self.base.scan(prefix))
+        self.reads.listed(prefix, None, stored)
+        return self.staged.over(prefix, stored)
 
     async def read(self, path: str) -> bytes:
-        draft = self._workspace.staged.files.get(path)
-        if draft is not None and draft.base is None:
-            parts = draft.parts()
+        content = self.staged.files.get(path)
+        if content is not None and content.base is None:
+            parts = content.parts()
             if len(parts) == 1 and isinstance(parts[0], bytes):
                 return parts[0]
         return await self.use(path, lambda file: file.read(), buffer=True)
@@ -90,29 +202,29 @@ class View:
 
         With ``buffer`` the stored part is read once, into memory.
         """
-        staged = self._workspace.staged
+        staged = self.staged
         require_file(path, staged.kind(path) or Kind.FILE)
-        staged_draft = staged.files.get(path)
-        draft = staged_draft or StagedFile(base=path)
-        acceptable = (Kind.FILE, Kind.MISSING) if staged_draft else (Kind.FILE,)
+        staged_file = staged.files.get(path)
+        content = staged_file or StagedFile(base=path)
+        acceptable = (Kind.FILE, Kind.MISSING) if staged_file else (Kind.FILE,)
 
         def work() -> tuple[Entry, list[_T]]:
-            entry, base = self._open_base(draft.base, buffer)
+            entry, base = self._open_base(content.base, buffer)
             if entry.kind not in acceptable:
                 return entry, []
-            raw = Joined(path, base, entry.size, draft.parts(), self._branch.saga.open_slot)
+            raw = Joined(path, base, entry.size, content.parts(), self.spooler.open_slot)
             return entry, [take(io.BufferedReader(raw))]
 
-        if draft.base is None:
+        if content.base is None:
             return (await in_thread(work))[1][0]
-        entry, taken = await self._branch.look([draft.base], work)
-        self._workspace.reads.saw(draft.base, entry)
+        entry, taken = await self.base.look([content.base], work)
+        self.reads.saw(content.base, entry)
         if not taken:
             require_file(path, entry.kind)
         return taken[0]
 
     def _open_base(self, base: str | None, buffer: bool) -> tuple[Entry, BinaryIO]:
-        file = Kind.MISSING if base is None else self._backend.open(base)
+        file = Kind.MISSING if base is None else self.backend.open(base)
         if isinstance(file, Kind):
             return Entry(kind=file), io.BytesIO()
         if buffer:
@@ -126,8 +238,14 @@ class View:
             raise
 
     async def _inspect(self, path: str, *, digest: bool) -> Entry:
-        found = await self._branch.look(
-            [path], lambda: self._backend.inspect([path], digest=digest)
-        )
-        self._workspace.reads.saw(path, found[path])
+        found = await self.base.look([path], lambda: self.backend.inspect([path], digest=digest))
+        self.reads.saw(path, found[path])
         return found[path]
+
+
+class _NoSlots:
+    def create_slot(self, path: str) -> NoReturn:
+        raise AssertionError(f"this change set has nowhere to put the content of {path!r}")
+
+    def open_slot(self, slot: int) -> NoReturn:
+        raise AssertionError("this change set has no slots")

@@ -12,9 +12,10 @@ import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, BinaryIO, Final
+from typing import TYPE_CHECKING, BinaryIO, Final, Protocol
 
-from saga_overlay._changes.staged import Blob, Part, not_a_file
+from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._changes.staged import Blob, Part
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
@@ -49,13 +50,6 @@ def measure(pieces: Iterator[bytes]) -> Entry:
     return Entry(kind=Kind.FILE, size=size, sha256=digest.hexdigest())
 
 
-def require_file(path: str, kind: Kind) -> None:
-    if kind is Kind.MISSING:
-        raise NotFoundError(f"{path!r} does not exist; check the path")
-    if kind is not Kind.FILE:
-        raise not_a_file(path, kind)
-
-
 def open_local(path: str, *, follow: bool) -> BinaryIO:
     """Open a regular file of this machine. A FIFO is refused, not waited for."""
     try:
@@ -70,11 +64,18 @@ def open_local(path: str, *, follow: bool) -> BinaryIO:
         raise StorageError(f"cannot read {path!r}: {error.strerror}; check it") from error
 
 
-class Spooler:
-    """Takes in a transaction's content. Small pieces stay in memory, so they cost no thread hop."""
+class Slots(Protocol):
+    """Numbered files, for content that is too large for memory. Both methods block."""
 
-    def __init__(self, create_slot: Callable[[str], tuple[int, BinaryIO]]) -> None:
-        self.create_slot = create_slot
+    def create_slot(self, path: str) -> tuple[int, BinaryIO]: ...
+    def open_slot(self, slot: int) -> BinaryIO: ...
+
+
+class Spooler:
+    """Takes in staged content. Small pieces stay in memory, so they cost no thread hop."""
+
+    def __init__(self, slots: Slots) -> None:
+        self.create_slot, self.open_slot = slots.create_slot, slots.open_slot
         self.open: set[Sink] = set()
         self._held = 0
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from saga_overlay._changes.staged import Reads
+from saga_overlay._changes.reads import Reads
 from saga_overlay._model.paths import join
 from saga_overlay.backend import Backend, Kind
 
@@ -32,10 +32,12 @@ class Spelling:
     def update(self, reads: Reads) -> None:
         """A name that was found missing may have been written since, in another spelling."""
         if self._backend.fold is not None:
-            of = self.of([*reads.entries, *(prefix for prefix, _ in reads.listings)], new=False)
+            of = self.of([*reads.entries, *reads.listings], new=False)
             reads.entries = {of[path]: entry for path, entry in reads.entries.items()}
             reads.expected = {of.get(path, path) for path in reads.expected}
-            reads.listings = {(of[p], skip): found for (p, skip), found in reads.listings.items()}
+            listings, reads.listings = reads.listings, {}
+            for prefix, found in listings.items():
+                reads.listings.setdefault(of[prefix], {}).update(found)
 
     def _spell(self, given: str, new: bool) -> str:
         if (spelt := self._spelt.get(given)) is None:

@@ -1,19 +1,19 @@
-"""A transaction's private overlay: what it has staged, and what it has read. No I/O."""
+"""Staged changes, in layers. No I/O."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Final, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._model import limits
-from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
-from saga_overlay._model.paths import ancestors, escaped, is_within
-from saga_overlay._protocol.claims import Footprint
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.paths import ancestors
 from saga_overlay.backend import Entry, Kind, Operation
 
 
@@ -29,7 +29,6 @@ class Blob(Struct, frozen=True, gc=False):
 Part: TypeAlias = bytes | Blob
 #: Newest first, and linked, so that an append copies nothing and a savepoint can share the rest.
 _Chain: TypeAlias = "tuple[Part, _Chain] | None"
-Skip: TypeAlias = Callable[[str, Kind], bool]
 
 
 class StagedFile(Struct, frozen=True, eq=False, gc=False):
@@ -59,54 +58,124 @@ class StagedFile(Struct, frozen=True, eq=False, gc=False):
         return parts[::-1]
 
 
-@dataclass
-class Staged:
-    """The changes that the next publish makes. A draft of ``None`` is a deletion."""
+_BLANK: Final = StagedFile()
+_V = TypeVar("_V")
 
-    files: dict[str, StagedFile | None] = field(default_factory=dict)
-    #: Directories to remove, unless a draft lies below them.
-    removed: set[str] = field(default_factory=set)
-    #: Directories that were moved here, each with the stored one whose metadata it takes.
-    made: dict[str, str] = field(default_factory=dict)
-    #: The modes that directories get if they are new, in place of the usual one.
-    modes: dict[str, int] = field(default_factory=dict)
-    #: How many files lie below each directory, and how many of ``made`` at or below it.
-    below: dict[str, int] = field(default_factory=dict)
-    #: Paths that take their metadata from a backup in the history.
-    revived: dict[str, tuple[str, Operation]] = field(default_factory=dict)
-    #: What the transaction that is being undone left at each path.
-    left: dict[str, Entry] = field(default_factory=dict)
-    #: Paths whose appends in place are being undone.
-    cut: set[str] = field(default_factory=set)
+
+class Staged:
+    """One layer of changes. It answers for the layers beneath it too, and changes only itself.
+
+    A lower layer may change meanwhile, as a turn does beside a running tool call.
+    """
+
+    def __init__(self, beneath: Staged | None = None) -> None:
+        self.beneath = beneath
+        self._lower: tuple[Staged, ...] = () if beneath is None else (beneath, *beneath._lower)
+        #: ``None`` is a deletion. Files are published in the order in which they were last staged.
+        self.files: MutableMapping[str, StagedFile | None] = self._stacked("files")
+        #: Directories to remove, unless something is staged below them.
+        self.removed: MutableMapping[str, None] = self._stacked("removed")
+        #: Paths that take their metadata from a backup in the history.
+        self.revived: dict[str, tuple[str, Operation]] = {}
+        #: What the transaction that is being undone left at each path.
+        self.left: dict[str, Entry] = {}
+        #: Paths whose appends in place are being undone.
+        self.cut: set[str] = set()
+        # In these two, None hides what a lower layer says.
+        self._made: MutableMapping[str, str | None] = self._stacked("_made")
+        self._modes: MutableMapping[str, int | None] = self._stacked("_modes")
+        #: How many files and new directories each directory has directly in it, or is itself.
+        #: A directory that has any counts as one in its parent.
+        self._filled: MutableMapping[str, int] = self._stacked("_filled")
+        #: The names that this layer mentions in each directory, so that a listing need not search.
+        self._children: dict[str, dict[str, None]] = {}
+        self._count = 0 if beneath is None else len(beneath)
+        self._version = 0
+        self._counted_on = self._made_on = self._version_beneath()
+
+    def __len__(self) -> int:
+        """The number of files that are written or deleted."""
+        self._catch_up()
+        return self._count
 
     def __bool__(self) -> bool:
-        return bool(self.files or self.removed or self.made)
+        return bool(self.files or self.removed or self._made)
 
-    def copy(self) -> Staged:
-        return Staged(
-            self.files.copy(),
-            self.removed.copy(),
-            self.made.copy(),
-            self.modes.copy(),
-            self.below.copy(),
-            self.revived,
-            self.left,
-            self.cut,
+    @property
+    def is_stale(self) -> bool:
+        """Whether a lower layer has changed since this one was made."""
+        return self._version_beneath() != self._made_on
+
+    def kind(self, path: str) -> Kind | None:
+        """What is at a path, or ``None`` if that is up to the storage."""
+        if self.files.get(path) is not None:
+            return Kind.FILE
+        if self.has_below(path):
+            return Kind.DIRECTORY
+        return Kind.MISSING if path in self.files or path in self.removed else None
+
+    def has_below(self, directory: str) -> bool:
+        """Whether the changes need this directory."""
+        self._catch_up()
+        return bool(self._filled.get(directory))
+
+    def is_in_removed_directory(self, path: str) -> bool:
+        return bool(self.removed) and any(name in self.removed for name in ancestors(path))
+
+    def decides(self, path: str) -> bool:
+        """Whether this very layer says what is at a path, whatever is beneath it."""
+        removed = _own(self.removed)
+        return (
+            path in _own(self.files)
+            or path in self._children
+            or any(name in removed for name in (path, *ancestors(path)))
         )
 
-    def put(self, path: str, draft: StagedFile | None) -> None:
-        if len(self.files) >= limits.FILES and path not in self.files:
+    def origin(self, directory: str) -> str | None:
+        """If a directory is new or moved here: the stored one whose metadata it takes."""
+        return self._made.get(directory)
+
+    def new_directories(self) -> dict[str, str]:
+        """Each with its :meth:`origin`."""
+        return {path: like for path, like in self._made.items() if like is not None}
+
+    def directory_mode(self, path: str) -> int | None:
+        """The mode that a directory gets if it is new, in place of the usual one."""
+        return self._modes.get(path)
+
+    def below(self, directory: str, *, deep: bool = True) -> list[str]:
+        """The paths that the changes mention below a directory, and the directories between."""
+        found: dict[str, None] = {}
+        for layer in (self, *self._lower):
+            queue = [directory]
+            while queue:
+                names = list(layer._children.get(queue.pop(), ()))
+                found.update(dict.fromkeys(names))
+                queue += names if deep else ()
+        return list(found)
+
+    def over(self, prefix: str, stored: Mapping[str, Kind]) -> dict[str, Kind]:
+        """A stored listing, as it will be after the changes. New parents are left out."""
+        merged = {}
+        for path, kind in stored.items():
+            now = self.kind(path)
+            if now is not Kind.MISSING:
+                merged[path] = now if now is not None and path in self.files else kind
+        for path in self.below(prefix):
+            if self.origin(path) is not None:
+                merged[path] = Kind.DIRECTORY
+            elif self.files.get(path) is not None:
+                merged[path] = Kind.FILE
+        return merged
+
+    def put(self, path: str, file: StagedFile | None) -> None:
+        if len(self) >= limits.FILES and path not in self.files:
             raise too_many_files()
-        change = (draft is not None) - (self.files.get(path) is not None)
-        if change > 0:
-            if self.below.get(path):
+        if file is not None and self.files.get(path) is None:
+            if self._filled.get(path):
                 raise InvalidInputError(f"{path!r} is a directory; delete it first")
             self._check_parents(path)
-        if change:
-            self._count(ancestors(path), change)
-        # Files are published in the order in which they were last staged.
-        self.files.pop(path, None)
-        self.files[path] = draft
+        self._set_file(path, file)
 
     def write(
         self,
@@ -123,185 +192,158 @@ class Staged:
 
         The options are those of :class:`Staging`.
         """
-        old = self.files.get(path) or _BLANK
+        earlier = self.files.get(path, _BLANK)
+        old = earlier or _BLANK
         if executable is None and mode is None:
             executable = old.executable
         if mode is None:
             mode = old.mode
-        force = force or old.force or self._is_deleted(path)
-        self.put(
-            path, StagedFile(None, (part, None), old.like, mode, executable, readers, group, force)
-        )
-
-    def newest_in_memory(self, among: int) -> list[tuple[str, bytes]]:
-        """Of the last so many files, those that have one part, and have it in memory."""
-        newest = itertools.islice(reversed(self.files.items()), among)
-        return [(path, data) for path, draft in newest if (data := _lone_bytes(draft))][::-1]
-
-    def relieve(self, path: str, data: bytes, blob: Blob) -> bool:
-        """Let a blob stand for the same content, if the draft still has it."""
-        draft = self.files.get(path)
-        if draft is None or _lone_bytes(draft) is not data:
-            return False
-        self.files[path] = replace(draft, chain=(blob, None))
-        return True
-
-    def move(self, source: str, target: str) -> None:
-        # Both halves or neither, since one alone is a copy.
-        if len(self.files) + sum(p not in self.files for p in (source, target)) > limits.FILES:
-            raise too_many_files()
-        draft = self.files.get(source) or StagedFile(base=source, needs_base=True)
-        self.put(target, replace(draft, like=draft.like or source))
-        self.put(source, None)
+        force = force or old.force or earlier is None
+        chain = part, None
+        self.put(path, StagedFile(None, chain, old.like, mode, executable, readers, group, force))
 
     def append(self, path: str, part: Part) -> None:
         gone = self.kind(path) is Kind.MISSING
-        draft = self.files.get(path) or StagedFile(base=None if gone else path, force=gone)
-        self.put(path, draft.plus(part))
+        file = self.files.get(path) or StagedFile(base=None if gone else path, force=gone)
+        self.put(path, file.plus(part))
+
+    def move(self, source: str, target: str) -> None:
+        # Both halves must fit, since one alone would be a copy.
+        if len(self) + sum(path not in self.files for path in (source, target)) > limits.FILES:
+            raise too_many_files()
+        file = self.files.get(source) or StagedFile(base=source, needs_base=True)
+        self.put(target, replace(file, like=file.like or source))
+        self.put(source, None)
+
+    def make_directory(self, path: str, *, like: str) -> None:
+        if self.origin(path) is None:
+            self._catch_up()
+            self._check_parents(path)
+            self._set_origin(path, like)
+
+    def set_directory_mode(self, path: str, mode: int | None) -> None:
+        self._modes[path] = mode
 
     def move_directory(self, source: str, target: str | None) -> None:
         """Move or remove one directory. What is in it is staged separately."""
-        like = self.made.pop(source, None)
+        like, mode = self.origin(source), self.directory_mode(source)
         if like is not None:
-            self._count([source, *ancestors(source)], -1)
-        self.removed.add(source)
-        mode = self.modes.pop(source, None)
+            self._set_origin(source, None)
+        if mode is not None:
+            self._modes[source] = None
+        self._remove(source)
         if target is not None:
-            self.modes |= {} if mode is None else {target: mode}
+            if mode is not None:
+                self._modes[target] = mode
             self.make_directory(target, like=like or source)
 
-    def make_directory(self, path: str, *, like: str) -> None:
-        if path not in self.made:
-            self._check_parents(path)
-            self.made[path] = like
-            self._count([path, *ancestors(path)], 1)
+    def newest_in_memory(self, among: int) -> list[tuple[str, bytes]]:
+        """Of this layer's last so many files, those that have one part, and have it in memory."""
+        newest = itertools.islice(reversed(_own(self.files).items()), among)
+        return [(path, data) for path, file in newest if (data := _lone_bytes(file))][::-1]
 
-    def _is_deleted(self, path: str) -> bool:
-        return self.files.get(path, _BLANK) is None
+    def swap_for_blob(self, path: str, data: bytes, blob: Blob) -> bool:
+        """Let a blob stand for the same content, if the file still has it."""
+        file = _own(self.files).get(path)
+        if file is None or _lone_bytes(file) is not data:
+            return False
+        self.files[path] = replace(file, chain=(blob, None))
+        return True
 
-    def _count(self, directories: Iterable[str], change: int) -> None:
-        for directory in directories:
-            self.below[directory] = self.below.get(directory, 0) + change
+    def merge_into(self, lower: Staged) -> None:
+        """Make this layer's changes those of one beneath it. It costs what this one holds."""
+        for path, file in _own(self.files).items():
+            lower._set_file(path, file)
+        for path, like in _own(self._made).items():
+            lower._set_origin(path, like)
+        for path in _own(self.removed):
+            lower._remove(path)
+        lower._modes.update(_own(self._modes))
+        lower.revived |= self.revived
+        lower.left |= self.left
+        lower.cut |= self.cut
+
+    def clear(self) -> None:
+        """Forget this layer's changes. Those above it then show what is beneath it."""
+        mappings: list[Any] = [self.files, self.removed, self._made, self._modes, self._filled]
+        for mapping in mappings:
+            _own(mapping).clear()
+        self._children, self._count, self._counted_on = {}, 0, -1
+        self._version += 1
+
+    def _set_file(self, path: str, file: StagedFile | None) -> None:
+        self._catch_up()
+        files = self.files
+        self._count += path not in files
+        if change := (file is not None) - (files.get(path) is not None):
+            self._fill(path.rpartition("/")[0], change)
+        files.pop(path, None)
+        files[path] = file
+        self._mention(path)
+
+    def _set_origin(self, path: str, like: str | None) -> None:
+        self._catch_up()
+        if change := (like is not None) - (self.origin(path) is not None):
+            self._fill(path, change)
+        self._made[path] = like
+        self._mention(path)
+
+    def _remove(self, directory: str) -> None:
+        self.removed[directory] = None
+        self._version += 1
+
+    def _fill(self, directory: str, change: int) -> None:
+        while True:
+            before = self._filled.get(directory, 0)
+            self._filled[directory] = before + change
+            if not directory or (before and before + change):
+                return
+            directory = directory.rpartition("/")[0]
+
+    def _mention(self, path: str) -> None:
+        self._version += 1
+        while path:
+            parent = path.rpartition("/")[0]
+            if (names := self._children.get(parent)) is not None:
+                names[path] = None
+                return
+            self._children[parent], path = {path: None}, parent
 
     def _check_parents(self, path: str) -> None:
         for parent in ancestors(path):
             if self.files.get(parent) is not None:
                 raise InvalidInputError(f"{parent!r} is a file, so {path!r} cannot be in it")
+            if self._filled.get(parent):
+                return  # Those above it were checked when it got its first entry.
 
-    def kind(self, path: str) -> Kind | None:
-        """What is at a path, or ``None`` if that is up to the storage."""
-        if self.files.get(path) is not None:
-            return Kind.FILE
-        if self.below.get(path):
-            return Kind.DIRECTORY
-        return Kind.MISSING if path in self.files or path in self.removed else None
-
-    def over(self, prefix: str, stored: Mapping[str, Kind]) -> dict[str, Kind]:
-        """A stored listing, as it will be after the staged changes. New directories are implied."""
-        merged = {}
-        for path, kind in stored.items():
-            now = self.kind(path)
-            if now is not Kind.MISSING:
-                merged[path] = now if now is not None and path in self.files else kind
-        for path, draft in self.files.items():
-            if draft is not None and path != prefix and is_within(path, prefix):
-                merged[path] = Kind.FILE
-        for path in self.made:
-            if path != prefix and is_within(path, prefix):
-                merged[path] = Kind.DIRECTORY
-        return merged
-
-
-_BLANK = StagedFile()
-
-
-def _lone_bytes(draft: StagedFile | None) -> bytes | None:
-    part, earlier = (draft and draft.chain) or (None, None)
-    return part if isinstance(part, bytes) and earlier is None else None
-
-
-class Reads:
-    """What a transaction has seen of the storage, to be checked again under its claims."""
-
-    def __init__(self) -> None:
-        #: An entry without a digest says only that the transaction relies on its kind.
-        self.entries: dict[str, Entry] = {}
-        self.listings: dict[tuple[str, Skip | None], set[str]] = {}
-        #: Paths that the user gave an ``expect=`` for.
-        self.expected: set[str] = set()
-
-    def saw(self, path: str, entry: Entry) -> None:
-        first = self.entries.get(path)
-        if first is not None and not agrees(first, entry):
-            raise self.conflict([path])
-        if first is None or first.sha256 is None:
-            self.entries[path] = entry
-
-    def listed(self, prefix: str, skip: Skip | None, found: Mapping[str, Kind]) -> None:
-        # A detached transaction journals these names.
-        files = {escaped(path) for path, kind in found.items() if kind is Kind.FILE}
-        if moved := self.listings.setdefault((prefix, skip), files) ^ files:
-            raise ConflictError(ConflictReason.DRIFT, moved)
-
-    def conflict(self, paths: list[str]) -> ConflictError:
-        if failed := self.expected.intersection(paths):
-            return ConflictError(ConflictReason.FAILED_EXPECTATION, failed)
-        return ConflictError(ConflictReason.DRIFT, paths)
-
-    def published(self, operations: Iterable[Operation]) -> None:
-        """Account for the transaction's own changes. From now on parity checks guard those."""
-        if not (self.entries or self.listings):
+    def _catch_up(self) -> None:
+        """Count again if a lower layer has changed, since this one's counts build on theirs."""
+        if (beneath := self.beneath) is None or self._counted_on == self._version_beneath():
             return
-        for operation in operations:
-            path = operation.path
-            for changed in (path, *ancestors(path)):
-                self.entries.pop(changed, None)
-            self.expected.discard(path)
-            for (prefix, skip), files in self.listings.items():
-                if operation.after.kind is not Kind.FILE:
-                    files.discard(path)
-                elif is_listed(path, prefix, skip):
-                    files.add(path)
+        self._counted_on, self._count = self._version_beneath(), len(beneath)
+        _own(self._filled).clear()
+        for path, file in list(_own(self.files).items()):
+            self._count += path not in beneath.files
+            if change := (file is not None) - (beneath.files.get(path) is not None):
+                self._fill(path.rpartition("/")[0], change)
+        for path, like in list(_own(self._made).items()):
+            if change := (like is not None) - (beneath.origin(path) is not None):
+                self._fill(path, change)
+
+    def _version_beneath(self) -> int:
+        return sum(layer._version for layer in self._lower)
+
+    def _stacked(self, name: str) -> MutableMapping[str, Any]:
+        # The lowest layer is a plain dict, because a large commit spends its time there.
+        lower = [_own(getattr(layer, name)) for layer in self._lower]
+        return ChainMap({}, *lower) if lower else {}
 
 
-def is_listed(path: str, prefix: str, skip: Skip | None) -> bool:
-    """Whether a scan of ``prefix`` would show a file at ``path``."""
-    if path == prefix or not is_within(path, prefix):
-        return False
-    inner = (parent for parent in ancestors(path) if len(parent) > len(prefix))
-    return skip is None or not (
-        skip(path, Kind.FILE) or any(skip(parent, Kind.DIRECTORY) for parent in inner)
-    )
+def _own(mapping: MutableMapping[str, _V]) -> dict[str, _V]:
+    """One layer's own entries."""
+    return cast("dict[str, _V]", mapping.maps[0] if isinstance(mapping, ChainMap) else mapping)
 
 
-@dataclass
-class Workspace:
-    staged: Staged = field(default_factory=Staged)
-    reads: Reads = field(default_factory=Reads)
-    #: The digest, skipped paths and number of unchanged files of the last overlay.
-    overlay: tuple[str | None, tuple[str, ...], int] = (None, (), 0)
-
-    def footprint(self) -> Footprint:
-        return Footprint(
-            reads=[*self.reads.entries, *(prefix for prefix, _ in self.reads.listings)],
-            writes=itertools.chain(self.staged.files, self.staged.removed, self.staged.made),
-        )
-
-
-def agrees(seen: Entry, now: Entry) -> bool:
-    """Whether two looks at a path could have been at the same content."""
-    unknown = seen.sha256 is None or now.sha256 is None
-    return seen.kind is now.kind and (unknown or seen.sha256 == now.sha256)
-
-
-def too_many_files() -> InvalidInputError:
-    return InvalidInputError(f"a transaction can change at most {limits.FILES} files; split it")
-
-
-def not_a_file(path: str, kind: Kind) -> InvalidInputError:
-    if kind is Kind.DIRECTORY:
-        return InvalidInputError(f"{path!r} is a directory; name a file, or delete it first")
-    return InvalidInputError(
-        f"{path!r} is a symbolic link, FIFO, socket or device, not a regular file; "
-        "remove it or leave it out"
-    )
+def _lone_bytes(file: StagedFile | None) -> bytes | None:
+    part, earlier = (file and file.chain) or (None, None)
+    return part if isinstance(part, bytes) and earlier is None else None

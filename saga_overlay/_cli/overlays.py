@@ -7,7 +7,7 @@ import typer
 
 import saga_overlay as so
 from saga_overlay._api.checks import check_transaction_options
-from saga_overlay._api.overlay_files import Request
+from saga_overlay._api.overlay_options import OverlayOptions
 from saga_overlay._api.overlays import commit_layouts, open_all, review
 from saga_overlay._api.targets import directory_of, shown
 from saga_overlay._cli import arguments, overlay_reports
@@ -71,8 +71,7 @@ def apply(
     async def command(run: Run) -> Report:
         check_transaction_options(label, 0, None)
         source_options, options = _share(storage_option, source, targets)
-        request = Request(
-            source=source,
+        overlay = OverlayOptions(
             source_options=source_options,
             zip_encoding=zip_encoding,
             into=into or "",
@@ -83,9 +82,11 @@ def apply(
         )
         if dry_run:
             return overlay_reports.planned(
-                (await review(request, [*targets], options, run.on_event))[0], None
+                (await review(source, overlay, [*targets], options, run.on_event))[0], None
             )
-        opening = open_all(request, [*targets], run.on_event, storage_options=options, lease=lease)
+        opening = open_all(
+            source, overlay, [*targets], run.on_event, storage_options=options, lease=lease
+        )
         async with opening as parts:
             run.stores = [store for _, store in parts]
             names = list(map(shown, targets))
@@ -138,8 +139,7 @@ def plan(
 
     async def command(run: Run) -> Report:
         source_options, options = _share(storage_option, source, targets)
-        request = Request(
-            source=source,
+        overlay = OverlayOptions(
             source_options=source_options,
             zip_encoding=zip_encoding,
             into=into or "",
@@ -148,7 +148,14 @@ def plan(
             expect_digest=expect_digest,
         )
         made, lines = await review(
-            request, [*targets], options, run.on_event, git_ref=git_ref, diff=diff, saved_at=output
+            source,
+            overlay,
+            [*targets],
+            options,
+            run.on_event,
+            git_ref=git_ref,
+            diff=diff,
+            saved_at=output,
         )
         if output is not None:
             await io(lambda: made.save(output))

@@ -1,224 +1,371 @@
-"""Drives one transaction from the event loop: publishes, runs steps, and ends it one way only."""
+"""The one owner of a transaction. Nothing else changes its state.
+
+The states and moves are in ``_protocol/lifecycle.py``. :meth:`Coordinator.commit` is the protocol.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
 import json
-from collections.abc import Callable
+import secrets
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import anyio
-from msgspec.structs import replace
 
-from saga_overlay._commit.branch import Saga, new_id
-from saga_overlay._commit.lock_manager import Branch, LockManager, StoreContext
-from saga_overlay._model.errors import InDoubtError, RollbackError, SagaError
-from saga_overlay._model.paths import escaped
-from saga_overlay._model.results import Failure, OnEvent, Phase
-from saga_overlay._model.steps import Step
-from saga_overlay._protocol.claims import Footprint
-from saga_overlay._protocol.records import (
-    Follows,
-    Joined,
-    Note,
-    Resumed,
-    StepCompleted,
-    StepStarted,
+from saga_overlay._commit import resuming
+from saga_overlay._commit.branch import Branch
+from saga_overlay._commit.lock_manager import Blocked, LockManager, Wanted
+from saga_overlay._commit.notes import commit_of_branches, enlist, log_notes
+from saga_overlay._commit.store_context import StoreContext
+from saga_overlay._model.errors import (
+    InDoubtError,
+    RecoveryRequiredError,
+    RollbackError,
+    SagaError,
+    TransactionClosedError,
 )
-from saga_overlay._recovery import artifacts, callbacks, journals
+from saga_overlay._model.results import Commit, Failure, OnEvent, Phase, Recovery
+from saga_overlay._model.steps import Step, StepContext
+from saga_overlay._protocol import lifecycle
+from saga_overlay._protocol.lifecycle import Move, State
+from saga_overlay._protocol.log import StepRun
+from saga_overlay._protocol.records import Resumed, StepCompleted, StepStarted
+from saga_overlay._recovery import artifacts, callbacks
 from saga_overlay._recovery.addresses import address_of
 from saga_overlay._recovery.callbacks import to_json
+from saga_overlay._recovery.recoverer import Recoverer
+from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._recovery.resolver import Outcome, Resolver
-from saga_overlay._runtime.interrupts import Shield
-from saga_overlay._runtime.monitor import logger
-from saga_overlay.backend import Verdict
+from saga_overlay._runtime.interrupts import Shield, io_regardless
+from saga_overlay._runtime.monitor import Monitor, logger
+from saga_overlay.backend import Operation, Verdict
 
 _ASKED_FOR: Final = Failure(type="None", message="the transaction was ended without an error")
 
 
-class Coordinator:
-    """The caller runs one of :meth:`publish`, :meth:`start` and the commits at a time.
+def new_id() -> str:
+    """Ids sort by age, which only decides who waits for whom. Safety does not rest on the clock."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
 
-    After any failure of those it must call :meth:`settle`.
-    """
+
+class Coordinator:
+    """The caller runs one coroutine at a time. If one fails, :meth:`resolve` must follow."""
 
     def __init__(
         self, context: StoreContext, wait_timeout: float, on_event: OnEvent, id: str | None = None
     ) -> None:
         self.id = id or new_id()
         self.registry = context.recoverer.registry
-        self.waiter = LockManager(self.id, wait_timeout, on_event)
-        self.monitor = self.waiter.monitor
+        self.monitor = Monitor(self.id, on_event)
+        self.branches: list[Branch] = []
+        self.locks = LockManager(self.id, wait_timeout, self.monitor, self.branches)
+        self._recoverers: list[Recoverer] = []
         #: The store that it began in. That holds the steps and the decision.
-        self.lead = Branch(context, self.waiter)
-        self.branches = self.waiter.branches
-        self.branches.append(self.lead)
+        self.lead = self._add_branch(context)
         self.label: str | None = None
         self.undoable = False
+        #: The command made it, and may trim it from the history.
         self.transient = False
+        #: Set when it becomes ``COMMITTED``.
+        self.result: Commit | None = None
+        #: Set when it becomes ``NEEDS_RECOVERY``.
+        self.unresolved: RecoveryRequiredError | None = None
+        self._state = State.ACTIVE
+        #: The first error that ended it.
+        self._cause: BaseException | None = None
         #: It was resumed for a turn whose failure undoes that turn alone.
-        self.revocable = False
-        #: Whether the action of ``commit_with`` took effect. ``None`` while that is unknown.
-        self._landed: bool | None = False
-        #: That of the latest step or settlement.
+        self._revocable = False
+        #: The joined stores that have left their outcome to the lead.
+        self._voted: list[Branch] = []
+        #: That of the latest step or resolver.
         self._shield = Shield()
-        self._settling = False
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def has_ended(self) -> bool:
+        return self._state in lifecycle.ENDED
+
+    def check_active(self) -> None:
+        if self._state is not State.ACTIVE:
+            cause = self._cause
+            why = (
+                f"failed with {type(cause).__name__}"
+                if cause is not None
+                else "has ended, or is committing"
+            )
+            raise TransactionClosedError(f"transaction {self.id} {why}; start a new one") from cause
+
+    def close(self, cause: BaseException | None = None) -> None:
+        """Take no more changes. It may be called in any state."""
+        if self._state is State.ACTIVE:
+            self._move(Move.CLOSE)
+        if self._cause is None and not self.has_ended:
+            self._cause = cause
+
+    def commit(self, wanted: Wanted) -> Blocked | None:
+        """One attempt at the protocol, in a worker thread. It does not wait for anyone."""
+        # 1. Claim every path that was read or is to be written.
+        if blocked := self.locks.claim(wanted):
+            return blocked
+        for branch in self.branches:
+            # 2. Prepare: validate the reads, stage the content, and journal the batch.
+            batch = self._prepare(branch)
+            # 3. Publish: swap each file, and afterwards check the whole set.
+            branch.publish(batch)
+        self._verify(everything=True)
+        # 4. Decide. This is the commit instant.
+        self._decide(Move.SEND_COMMIT)
+        # 5. Finish. With several stores the resolver does that, as it tells each the verdict.
+        if len(self.branches) == 1:
+            self.lead.finish()
+        return None
+
+    async def commit_when_free(self) -> None:
+        """Commit, after waiting for whoever is in the way."""
+        self.close()
+        await self.locks.when_free(self._wanted(), self.commit)
+        if len(self.branches) == 1:
+            self.locks.release()
+            self._end(Move.COMMIT)
+        else:
+            await self.resolve(None, Shield())
+
+    def commit_if_free(self) -> bool:
+        """For one store. It blocks, and needs no event loop. After false, :meth:`resolve` it."""
+        self.close()
+        if self.commit(self._wanted()):
+            return False
+        self._end(Move.COMMIT)
+        return True
+
+    async def publish(self) -> None:
+        """Steps 1 to 3 alone. The changes are visible then, and can still be undone."""
+        await self._publish_and(lambda: self._verify(everything=False))
+
+    async def start_step(self, step: Step, args: str) -> None:
+        """Publish, and journal a step. :meth:`run_step` follows."""
+        record = self._started(step, args, compensates=step.compensate is not None)
+
+        def journal() -> None:
+            self._verify(everything=not record.compensates)
+            self.lead.append(record)
+
+        await self._publish_and(journal)
+
+    async def run_step(self, step: Step) -> Any:
+        with self._running(step) as (run, context, shield):
+            value = await callbacks.call(step.action, context, shield, cancellable=True)
+            record = StepCompleted(index=run.started.index, result=_keep_result(run, value))
+            await shield.io(lambda: self.lead.append(record), at=self.locks.at)
+            return json.loads(record.result)
+
+    async def commit_with(self, step: Step, args: str) -> Any:
+        """Like a commit, but the verdict is "ask", and the step's action gives the answer."""
+        self.close()
+        record = self._started(step, args, compensates=False)
+
+        def ask() -> None:
+            self._verify(everything=True)
+            if self._revocable:
+                # A verdict of this turn must never meet a journal that has forgotten the step.
+                self._revocable = False
+                self.lead.append(Resumed())
+            self.lead.append(record)
+            self._decide(Move.SEND_ASK)
+
+        await self._publish_and(ask)
+        with self._running(step) as (run, context, shield):
+            self._move(Move.ACT)
+            value = await callbacks.call(step.action, context, shield, cancellable=True)
+            self._move(Move.LAND)
+            result = json.loads(_keep_result(run, value))
+        await self.resolve(None, Shield())
+        return result
+
+    async def detach(self, ttl: float, work: tuple[str, str] | None) -> None:
+        """Publish, log all that the next owner needs, and let go."""
+        self.close()
+        lead = self.lead
+
+        def journal() -> None:
+            lead.verify_this_turn()
+            lead.ensure_claim()
+            lead.append(resuming.record_of(lead, ttl, self.label, self.undoable, work))
+
+        await self._publish_and(journal)
+        self._move(Move.DETACH)
+        try:
+            await io_regardless(lead.detach, at=lead.backend.location)
+        finally:
+            self.locks.release()
+            self.monitor.emit(Phase.DETACHED)
+
+    async def resume(self, *, revocable: bool, patient: bool, abort: bool) -> None:
+        """Become the owner of the detached transaction that has this id."""
+        self._revocable, turn = revocable, Resumed(revocable=revocable)
+        await resuming.resume(self.lead, turn, self.locks.timeout, patient=patient, abort=abort)
+        record = self.lead.log.detachments[-1].record
+        self.label, self.undoable = record.label, record.undoable
+        self.locks.skip_the_queue()
 
     def join(self, context: StoreContext) -> Branch:
-        self.branches.append(branch := Branch(context, self.waiter))
-        branch.saga.unproven = True
-        self.lead.saga.unproven |= not self.lead.saga.anchored
+        branch = self._add_branch(context)
+        branch.expect_duplicates()
+        self.lead.expect_duplicates()
         return branch
 
-    async def publish(
-        self, then: Callable[[], None] = lambda: None, *, this_turn: bool = False
-    ) -> None:
-        """Publish what is staged in each store, and check parity across them all."""
-        await self.waiter.claimed(self._wanted(), lambda: self._publish(then, this_turn))
+    async def resolve(self, cause: BaseException | None, shield: Shield) -> None:
+        """End the transaction from whatever state it is in, whatever interrupts that."""
+        self.close(cause)
+        self.monitor.stop()
+        if self._state in (State.RESOLVING, State.CONFIRMING):
+            # The task that began this was destroyed, and only the journal tells how far it got.
+            await shield.io(self._let_go, at=self.locks.at)
+            await shield.task(self._recover)
+            outcome = Outcome(committed=self._state is State.CONFIRMING)
+        else:
+            outcome = await self._run_resolver(cause, shield)
+        if outcome.recovery is not None:
+            self._move(Move.GIVE_UP)
+            self.unresolved = _unresolved(outcome.recovery)
+            raise self.unresolved from cause
+        if outcome.committed and isinstance(cause, Exception):
+            logger.warning("transaction %s committed in spite of %s", self.id, type(cause).__name__)
+        self._end(
+            Move.COMMIT if outcome.committed else Move.FAIL if cause is not None else Move.ROLL_BACK
+        )
+        shield.reraise()
 
-    async def commit(self) -> bool:
-        """False if it has several stores, which :meth:`settle` is yet to tell."""
-        await self.publish(self._commit)
-        return len(self.branches) == 1
+    def accept_rollback(self) -> None:
+        """The user has called ``rollback()``, so an earlier failure is no news any more."""
+        if self._state is State.FAILED:
+            self._move(Move.ROLL_BACK)
 
-    def commit_unless_busy(self) -> bool:
-        """For one store. Blocks, and needs no event loop. After false, too, it must be settled."""
-        return self.waiter.attempt(self._wanted(), lambda: self._publish(self._commit)) is None
+    def abandon(self, cause: BaseException) -> None:
+        """End it without its event loop, wherever that stopped: as after a crash. Blocks."""
+        self.close(cause)
+        self.monitor.stop()
+        with self.lead.lock:  # A worker may be sending the verdict.
+            self._move(Move.ABANDON)
+        self._let_go()
+        with contextlib.suppress(RuntimeError):  # Those in the queue were on that loop too.
+            self.locks.release()
+        anyio.run(self._recover)
 
-    async def start(self, step: Step, args: str, *, final: bool) -> None:
-        """Publish, and journal a step. A ``final`` one is also given the decision."""
-        saga = self.lead.saga
-        record = StepStarted(
-            index=len(saga.history.steps),
-            name=step.name,
-            args=args,
-            address=address_of(step),
-            compensates=step.compensate is not None and not final,
+    def _move(self, move: Move) -> None:
+        self._state = lifecycle.after(self._state, move)
+
+    def _add_branch(self, context: StoreContext) -> Branch:
+        store, peers = context.recoverer, self._recoverers
+        base = RecoveringBase(self.id, store, self.monitor, self.locks.timeout, peers)
+        peers.append(store)
+        self.branches.append(branch := Branch(self.id, context, base))
+        return branch
+
+    def _wanted(self) -> Wanted:
+        return {branch: branch.changes.footprint() for branch in self.branches}
+
+    async def _publish_and(self, then: Callable[[], None]) -> None:
+        """``then`` runs in the same thread hop."""
+
+        def attempt(wanted: Wanted) -> Blocked | None:
+            if blocked := self.locks.claim(wanted):
+                return blocked
+            for branch in self.branches:
+                branch.publish(self._prepare(branch))
+            then()
+            return None
+
+        await self.locks.when_free(self._wanted(), attempt)
+
+    def _prepare(self, branch: Branch) -> list[Operation]:
+        if branch is not self.lead and branch.changes.staged and branch.log.follows is None:
+            enlist(self.branches, branch)
+        return branch.prepare(after_steps=len(self.lead.log.steps))
+
+    def _verify(self, *, everything: bool) -> None:
+        for branch in self.branches:
+            branch.verify(everything=everything)
+
+    def _decide(self, move: Move) -> None:
+        """Each joined store first leaves its outcome to the lead, whose verdict then ends it."""
+        if self.undoable:
+            log_notes(self.branches, self.label, transient=self.transient)
+        for branch in self.branches:
+            if branch.log.follows is not None:
+                with branch.lock:
+                    self.monitor.check()
+                    self._voted.append(branch)
+                    branch.decide(Verdict.ASK)
+        # The state moves first, since a verdict whose write fails may stand all the same.
+        with self.lead.lock:
+            self.monitor.check()
+            self._move(move)
+            self.lead.decide(lifecycle.proposal(self._state))
+
+    def _started(self, step: Step, args: str, *, compensates: bool) -> StepStarted:
+        index, address = len(self.lead.log.steps), address_of(step)
+        return StepStarted(
+            index=index, name=step.name, args=args, address=address, compensates=compensates
         )
 
-        def log_step() -> None:
-            if final and self.revocable:
-                # A verdict of this turn must never meet a journal that has forgotten the step.
-                self.revocable = False
-                saga.log(Resumed())
-            saga.log(record)
-            if final:
-                self._get_ready()
-                saga.decide(Verdict.ASK)
-
-        await self.publish(log_step)
-
-    async def act(self, step: Step, *, final: bool) -> Any:
-        """Run the action of the step that was just started, and return its result."""
-        run = self.lead.saga.history.steps[-1]
+    @contextlib.contextmanager
+    def _running(self, step: Step) -> Iterator[tuple[StepRun, StepContext, Shield]]:
+        run = self.lead.log.steps[-1]
         context = self.registry.context(self.id, run, recovering=False)
         self.monitor.emit(Phase.STEP, subject=step.name)
         shield = self._shield = Shield()
         try:
-            if final:
-                self._landed = None
-            value = await callbacks.call(step.action, context, shield, cancellable=True)
-            if final:
-                self._landed = True
-            run.result = "null"
-            run.result = to_json(value, f"the result of step {step.name!r}")
-            if not final:
-                record = StepCompleted(index=run.started.index, result=run.result)
-                await shield.io(lambda: self.lead.saga.log(record), at=self.waiter.at)
-            return json.loads(run.result)
+            yield run, context, shield
         finally:
             shield.reraise()
 
-    async def settle(self, cause: BaseException | None, shield: Shield) -> bool:
-        """End the transaction, come what may, and say whether it committed."""
-        sagas = [branch.saga for branch in self.branches]
-        outcome = Outcome()
-        self.monitor.stop()
-        if self._settling:
-            # The task that began this was destroyed, and only the journal tells how far it got.
-            await shield.io(self._let_go, at=self.waiter.at)
-            await shield.task(self._recover)
-            return self.lead.saga.proposal is Verdict.COMMIT
+    async def _run_resolver(self, cause: BaseException | None, shield: Shield) -> Outcome:
+        branches, at, outcome = self.branches, self.locks.at, Outcome()
         self._shield = self.monitor.shield = shield
+
+        def close() -> None:
+            for branch in branches:
+                branch.close(committed=bool(outcome.committed))
+
         try:
             # One that has only read need not queue for a thread with those that wait for a server.
-            at = self.waiter.at if any(saga.session for saga in sagas) else ""
-            await shield.io(lambda: list(map(Saga.halt, sagas)), at=at)
-            proposal = self.lead.saga.proposal
-            rewinding = self.revocable and proposal is Verdict.ABORT
-            decides = self.lead.saga.session is not None
-            if any(saga.session for saga in sagas):
-                self._settling = True
+            in_store = any(branch.session for branch in branches)
+            await shield.io(lambda: list(map(Branch.halt, branches)), at=at if in_store else "")
+            state, lead_decides = self._state, self.lead.session is not None
+            self._move(Move.RESOLVE)
+            rewinding = self._revocable and state is State.CLOSED
+            if any(branch.session for branch in branches):
                 try:
                     if not rewinding:
-                        outcome = await self._resolver(cause, shield).run()
+                        outcome = await self._resolver(state, cause, shield).run()
                 finally:
-                    close = functools.partial(Saga.close, committed=bool(outcome.committed))
-                    await shield.io(lambda: list(map(close, sagas)), at=self.waiter.at)
+                    await shield.io(close, at=at)
         finally:
-            self.waiter.release()
+            self.locks.release()
         if rewinding:
             # If this fails, whoever resumes it next tries again, and reports what is wrong.
             with contextlib.suppress(SagaError):
                 await shield.task(lambda: self.lead.context.recoverer.clear(self.id))
-        if recovery := outcome.recovery:
-            if recovery.transaction_state == "in-doubt":
-                summary = f"transaction {self.id} may or may not have committed"
-                raise InDoubtError(summary, recovery) from cause
-            raise RollbackError(
-                f"transaction {self.id} is not fully rolled back", recovery
-            ) from cause
-        committed = outcome.committed if decides else proposal is Verdict.COMMIT
-        if committed and isinstance(cause, Exception):
-            logger.warning("transaction %s committed in spite of %s", self.id, type(cause).__name__)
-        return bool(committed)
+        if not lead_decides:
+            return dataclasses.replace(outcome, committed=state is State.COMMITTING)
+        return outcome
 
-    def forsake(self) -> None:
-        """End it without its event loop, wherever that stopped: as after a crash. Blocks."""
-        self._let_go()
-        with contextlib.suppress(RuntimeError):  # Those in the queue were on that loop too.
-            self.waiter.release()
-        anyio.run(self._recover)
-
-    def _let_go(self) -> None:
-        self.monitor.stop()
-        self._shield.join()
-        for branch in self.branches:
-            branch.saga.let_go()
-
-    async def _recover(self) -> None:
-        stores = [branch.context.recoverer for branch in self.branches]
-        for store in stores:
-            await store.clear(self.id, [peer for peer in stores if peer is not store])
-
-    def _wanted(self) -> dict[Branch, Footprint]:
-        return {branch: branch.workspace.footprint() for branch in self.branches}
-
-    def _publish(self, then: Callable[[], None], this_turn: bool = False) -> None:
-        for branch in self.branches:
-            if branch is not self.lead and branch.workspace.staged:
-                self._enlist(branch)
-            branch.saga.publish(branch.workspace, len(self.lead.saga.history.steps))
-        for branch in self.branches:
-            branch.saga.verify(this_turn=this_turn)
-        then()
-
-    def _commit(self) -> None:
-        self._get_ready()
-        if len(self.branches) == 1:
-            self.lead.saga.commit()
-        else:
-            self.lead.saga.decide(Verdict.COMMIT)
-
-    def _resolver(self, cause: BaseException | None, shield: Shield) -> Resolver:
-        lead, *others = [branch.saga.share() for branch in self.branches]
-        if lead is not None:
-            lead.landed = self._landed
+    def _resolver(self, state: State, cause: BaseException | None, shield: Shield) -> Resolver:
+        others = [
+            branch.resolver(State.AWAITING_ANSWER if branch in self._voted else State.CLOSED)
+            for branch in self.branches[1:]
+        ]
         return Resolver(
             id=self.id,
-            lead=lead,
-            followers=[share for share in others if share is not None],
+            lead=self.lead.resolver(state),
+            followers=[branch for branch in others if branch is not None],
             stores=[branch.backend.location for branch in self.branches] if others else (),
             registry=self.registry,
             monitor=self.monitor,
@@ -226,40 +373,33 @@ class Coordinator:
             cause=_ASKED_FOR if cause is None else artifacts.describe(cause),
         )
 
-    def _enlist(self, branch: Branch) -> None:
-        """The lead names a store before that store publishes anything."""
-        lead = self.lead.saga
-        if branch.saga.history.follows is None:
-            others = tuple(b.backend.location for b in self.branches if b is not self.lead)
-            for saga in (b.saga for b in self.branches):
-                if (follows := saga.history.follows) and follows.others != others:
-                    saga.log(replace(follows, others=others))
-            lead.anchor()
-            badge = branch.backend.store_ids(create=True)[0]
-            lead.log(Joined(store=branch.backend.location, badge=badge))
-            place = len(lead.history.joined)
-            branch.saga.log(Follows(lead=lead.backend.location, place=place, others=others))
-
-    def _get_ready(self) -> None:
-        """Log what the history needs, and have each joined store leave its outcome to the lead."""
-        changed = [b for b in self.branches if self.undoable and b.saga.history.operations]
-        time = journals.now()
-        for place, branch in enumerate(changed):
-            digest, skipped, unchanged = branch.workspace.overlay
-            branch.saga.log(
-                Note(
-                    time=time,
-                    transient=self.transient,
-                    label=self.label,
-                    digest=digest,
-                    skipped=tuple(map(escaped, skipped)),
-                    unchanged=unchanged,
-                    undoes=branch.saga.undoes,
-                    stores=[b.backend.location for b in changed] if changed[1:] else (),
-                    place=place,
-                    steps=bool(self.lead.saga.history.steps),
-                )
-            )
+    def _let_go(self) -> None:
+        self._shield.join()
         for branch in self.branches:
-            if branch.saga.history.follows is not None:
-                branch.saga.decide(Verdict.ASK)
+            branch.halt()
+            branch.close()
+
+    async def _recover(self) -> None:
+        for store in self._recoverers:
+            await store.clear(self.id, [peer for peer in self._recoverers if peer is not store])
+
+    def _end(self, move: Move) -> None:
+        self._move(move)
+        if move is Move.COMMIT:
+            self.result = commit_of_branches(self.branches, self.label)
+        phase = Phase.COMMITTED if move is Move.COMMIT else Phase.ROLLED_BACK
+        self.monitor.emit(phase, commit=self.result)
+
+
+def _keep_result(run: StepRun, value: object) -> str:
+    """A compensation learns that the action returned, even if its result is no JSON."""
+    run.result = "null"
+    run.result = to_json(value, f"the result of step {run.started.name!r}")
+    return run.result
+
+
+def _unresolved(recovery: Recovery) -> RecoveryRequiredError:
+    id = recovery.transaction_id
+    if recovery.transaction_state == "in-doubt":
+        return InDoubtError(f"transaction {id} may or may not have committed", recovery)
+    return RollbackError(f"transaction {id} is not fully rolled back", recovery)

@@ -9,119 +9,43 @@ import contextlib
 import functools
 import random
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from typing import Final, TypeVar
+from typing import Final, NamedTuple, TypeAlias
 
 import anyio
 
-from saga_overlay._changes.staged import Skip, Workspace
-from saga_overlay._commit.branch import Saga
+from saga_overlay._commit.branch import Branch
 from saga_overlay._commit.wait_queue import Place, WaitQueue
-from saga_overlay._history.captures import Captured
 from saga_overlay._model.errors import ConflictError, ConflictReason
-from saga_overlay._model.results import OnEvent, Phase
-from saga_overlay._protocol.claims import Footprint, Move, Obstacle, Rival
-from saga_overlay._recovery.recoverer import Recoverer
-from saga_overlay._recovery.rivals import SuspectsError
-from saga_overlay._runtime.interrupts import io, look, spawn
+from saga_overlay._model.results import Phase
+from saga_overlay._protocol.claims import Footprint, Obstacle, Reaction
+from saga_overlay._runtime.interrupts import io, spawn
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay._runtime.throttle import Throttle
-from saga_overlay.backend import Backend, Kind, Neighbour
-
-_T = TypeVar("_T")
+from saga_overlay.backend import Backend
 
 #: Seconds for which a retry may hold its files before it has published anything.
 _RESERVATION: Final = 1.0
 
 
-@dataclass(frozen=True)
-class StoreContext:
-    """What the transactions of one store share."""
+class Blocked(NamedTuple):
+    """Who is in a transaction's way, and in which of its stores."""
 
-    recoverer: Recoverer
-    wait_queue: WaitQueue = field(default_factory=WaitQueue)
-    throttle: Throttle = field(default_factory=Throttle)
-    snapshots: dict[str, Captured] = field(default_factory=dict)
+    branch: Branch
+    obstacle: Obstacle
 
 
-class Branch:
-    """A transaction as it is in one store."""
-
-    def __init__(self, context: StoreContext, waiter: LockManager) -> None:
-        self.context = context
-        self.backend = context.recoverer.backend
-        self.monitor = waiter.monitor
-        self.saga = Saga(waiter.id, self.backend, self.monitor)
-        self.workspace = Workspace()
-        self.spelling = self.saga.spelling
-        self._waiter = waiter
-
-    @functools.cached_property
-    def _healing(self) -> anyio.Lock:
-        return anyio.Lock()
-
-    async def spell(self, path: str, *, new: bool = True) -> str:
-        """The one spelling of a path that the transaction goes by."""
-        if self.backend.fold is None:
-            return path
-        return (await io(lambda: self.spelling.of([path], new=new)))[path]
-
-    async def look(
-        self, paths: list[str], work: Callable[[], _T], stop: Callable[[], None] | None = None
-    ) -> _T:
-        """Read from the storage, after recovering whatever a crash has left on these paths."""
-        wanted = Footprint(reads=paths)
-
-        def attempt() -> tuple[list[Rival], list[_T]]:
-            try:
-                suspects = self.saga.suspects(wanted)
-                return suspects, [] if suspects else [work()]
-            except SuspectsError as error:
-                return error.suspects, []
-
-        while True:
-            suspects, done = await look(attempt, on_interrupt=stop, at=self.backend.location)
-            if done:
-                return done[0]
-            await self._heal(suspects)
-
-    def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
-        """For the work of :meth:`look`: a listing, which may come upon nested stores. Blocks."""
-        return self.saga.lookout.scan(prefix, skip)
-
-    async def _heal(self, suspects: list[Rival]) -> None:
-        async with self._healing:
-            # Another task may have seen to some of them. If it gives up, the claims still protect.
-            suspects = self.saga.lookout.still_suspect(suspects)
-            for neighbour in {suspect.neighbour for suspect in suspects}:
-                claimants = [s.claimant for s in suspects if s.neighbour == neighbour]
-                async with self.recoverer(neighbour, writing=False) as recoverer:
-                    with anyio.move_on_after(self._waiter.timeout):
-                        claimants = await recoverer.watch(claimants, self._waiter.on_event)
-                for claimant in claimants:
-                    if not claimant.live:
-                        await self._waiter.recover(self, claimant.id, neighbour)
-            self.saga.lookout.acquit(suspects)
-
-    def recoverer(
-        self, neighbour: Neighbour | None, *, writing: bool
-    ) -> AbstractAsyncContextManager[Recoverer]:
-        """That of a neighbour, or of its own store."""
-        if neighbour is None:
-            return contextlib.nullcontext(self.context.recoverer)
-        return Recoverer.of(neighbour, writing=writing)
+Wanted: TypeAlias = Mapping[Branch, Footprint]
 
 
 class LockManager:
-    def __init__(self, id: str, timeout: float, on_event: OnEvent) -> None:
+    """Each transaction has one."""
+
+    def __init__(self, id: str, timeout: float, monitor: Monitor, branches: list[Branch]) -> None:
         self.id = id
         self.timeout = timeout
-        self.on_event = on_event
-        self.monitor = Monitor(id, on_event)
-        self.branches: list[Branch] = []
-        #: It has had its turn in the turnstiles. With claims it must not queue behind anyone.
-        self.admitted = False
+        self._monitor = monitor
+        self._branches = branches
+        #: It has been through the wait queues. With claims it must not queue behind anyone.
+        self._has_queued = False
         self._lapse: tuple[anyio.CancelScope, anyio.Event] | None = None
         self._waiting_for: str | None = None
         self._waiting_since = 0.0
@@ -130,9 +54,9 @@ class LockManager:
     @property
     def at(self) -> str:
         """Where its blocking work may have to wait."""
-        return remote_of(branch.backend for branch in self.branches)
+        return remote_of(branch.backend for branch in self._branches)
 
-    async def reserve(self, wanted: Mapping[Branch, Footprint], *, briefly: bool) -> None:
+    async def reserve(self, wanted: Wanted, *, briefly: bool) -> None:
         """Claim paths before they are read, so that other transactions cannot spoil the reads.
 
         Around a user's code, which may be slow or wait for those transactions, only ``briefly``.
@@ -144,33 +68,34 @@ class LockManager:
                 await io(self._withdraw, at=self.at)
                 self._leave()
 
-        await self.claimed(wanted, lambda: None)
+        await self.when_free(wanted, self.claim)
         if briefly:
             scope, over = self._lapse = anyio.CancelScope(), anyio.Event()
             spawn(lambda: lapse(scope), over.set)
 
-    def attempt(
-        self, wanted: Mapping[Branch, Footprint], work: Callable[[], None]
-    ) -> tuple[Branch, Obstacle] | None:
-        """Win the claims in every store and do ``work``, or say who is in the way. Blocks."""
-        bound = any(branch.saga.history.logged for branch in self.branches)
+    def skip_the_queue(self) -> None:
+        """For a transaction that was resumed with its claims."""
+        self._has_queued = True
+
+    def claim(self, wanted: Wanted) -> Blocked | None:
+        """Win the claims in every store, or say who is in the way. Blocks, and does not wait."""
+        # Once it has logged something, in any store, its claims protect that and must stay.
+        may_yield = not any(branch.log.logged for branch in self._branches)
         for branch, paths in wanted.items():
-            if (obstacle := branch.saga.acquire(paths, bound=bound)) is not None:
-                if obstacle.move is not Move.WAIT and not bound:
+            if (obstacle := branch.claim(paths, may_yield=may_yield)) is not None:
+                if obstacle.reaction is not Reaction.WAIT and may_yield:
                     self._withdraw()
-                return branch, obstacle
-        work()
+                return Blocked(branch, obstacle)
         return None
 
-    async def claimed(self, wanted: Mapping[Branch, Footprint], work: Callable[[], None]) -> None:
-        """Make an :meth:`attempt`, in one thread hop, until nobody is in the way."""
-        attempt = functools.partial(self.attempt, wanted, work)
+    async def when_free(self, wanted: Wanted, attempt: Callable[[Wanted], Blocked | None]) -> None:
+        """Run ``attempt``, which begins with :meth:`claim`, in a thread until it is not blocked."""
         if self._lapse is not None:
             self._lapse[0].cancel()
             await self._lapse[1].wait()
         since = anyio.current_time()
-        if not self.admitted and (queues := [b for b, paths in wanted.items() if paths]):
-            self.admitted = True
+        if not self._has_queued and (queues := [b for b, paths in wanted.items() if paths]):
+            self._has_queued = True
             # All at once, so that two transactions stand in the same order in every queue.
             self._places = [b.context.wait_queue.join(self.id, wanted[b]) for b in queues]
             for branch, place in zip(queues, self._places, strict=True):
@@ -178,9 +103,13 @@ class LockManager:
         cleared: set[str] = set()
         met: dict[str, float] = {}
         while True:
-            async with self.branches[0].context.throttle.turn():
+            async with self._branches[0].context.throttle.admit():
                 began = anyio.current_time()
-                if not (found := await io(attempt, at=self.at, on_interrupt=self.monitor.stop)):
+                if not (
+                    found := await io(
+                        lambda: attempt(wanted), at=self.at, on_interrupt=self._monitor.stop
+                    )
+                ):
                     self._move_up(anyio.current_time(), None)
                     return
             branch, obstacle = found
@@ -188,8 +117,8 @@ class LockManager:
             met = {id: met.get(id, began if met else since) for id in obstacle.crowd}
             slowest = min(met, key=met.__getitem__)
             self._move_up(met[slowest], slowest)
-            gone = obstacle.move is Move.RECOVER and await self.recover(
-                branch, obstacle.id, obstacle.neighbour
+            gone = obstacle.reaction is Reaction.RECOVER and await branch.base.recover(
+                obstacle.id, obstacle.neighbour
             )
             # One that is in the way again after its recovery must not outlast the timeout.
             if gone and obstacle.id not in cleared:
@@ -199,26 +128,20 @@ class LockManager:
                 if not await self._wait(obstacle, met[slowest], pause):
                     raise self._busy(obstacle, slowest)
 
-    async def recover(self, branch: Branch, id: str, neighbour: Neighbour | None) -> bool:
-        """Its other stores are at hand if this transaction has them too, as on a second run."""
-        async with branch.recoverer(neighbour, writing=True) as home:
-            stores = [other.context.recoverer for other in self.branches]
-            return await home.clear(id, [s for s in stores if s is not home], self.monitor)
-
     def release(self) -> None:
-        """Let the next transaction of each store have its turn."""
+        """Let the next transaction in each queue go on."""
         if self._lapse is not None:
             self._lapse[0].cancel()
         self._leave()
 
     def _leave(self) -> None:
-        self.admitted = False
-        for branch in self.branches:
+        self._has_queued = False
+        for branch in self._branches:
             branch.context.wait_queue.leave(self.id)
 
     def _withdraw(self) -> None:
-        for branch in self.branches:
-            branch.saga.withdraw()
+        for branch in self._branches:
+            branch.withdraw()
 
     async def _pause(self, cost: float) -> None:
         """Poll less often the longer one transaction is in the way, and the dearer a poll is."""
@@ -254,7 +177,7 @@ class LockManager:
         """False once the timeout has run out."""
         if obstacle.id != self._waiting_for:
             self._waiting_for, self._waiting_since = obstacle.id, anyio.current_time()
-            self.monitor.emit(Phase.WAITING, subject=obstacle.id)
+            self._monitor.emit(Phase.WAITING, subject=obstacle.id)
         with anyio.CancelScope(deadline=since + self.timeout):
             await until()
         return anyio.current_time() < since + self.timeout

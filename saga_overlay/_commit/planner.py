@@ -4,47 +4,35 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from saga_overlay._changes.content import Spooler, chunks
-from saga_overlay._changes.staged import (
-    Blob,
-    Part,
-    Reads,
-    Skip,
-    Staged,
-    StagedFile,
-    Workspace,
-    agrees,
-    not_a_file,
-)
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.content import chunks
+from saga_overlay._changes.reads import agrees
+from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._changes.staged import Blob, Part, StagedFile
 from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
 from saga_overlay._model.paths import ancestors
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import MISSING, Action, Backend, Entry, Kind, Operation, Staging
+from saga_overlay.backend import MISSING, Action, Entry, Kind, Operation, Skip, Staging
 
 _DIRECTORY = Entry(kind=Kind.DIRECTORY)
 
 
 def validate(
-    backend: Backend,
-    workspace: Workspace,
-    monitor: Monitor,
-    scan: Callable[[str, Skip | None], dict[str, Kind]],
+    changes: ChangeSet, monitor: Monitor, scan: Callable[[str, Skip | None], dict[str, Kind]]
 ) -> dict[str, Entry]:
     """Check that all that was read still holds. Return the entries that can serve as bases."""
-    reads, files = workspace.reads, workspace.staged.files
+    backend, reads, files = changes.backend, changes.reads, changes.staged.files
     seen = reads.entries
     now: dict[str, Entry] = {}
     hashed: dict[str, Entry] = {}
     if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
         hashed = backend.inspect(paths, digest=True, known=seen, tick=monitor.tick)
     # One look does for both purposes, unless the content is needed or need not be read at all.
-    copied = {draft.base for draft in files.values() if draft}
+    copied = {file.base for file in files.values() if file}
     if paths := [p for p in seen if p in files and p not in hashed and p not in copied]:
         hashed |= backend.bases(paths, monitor.tick)
     if paths := [path for path in seen if path not in hashed]:
@@ -53,25 +41,28 @@ def validate(
     if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
         raise reads.conflict(drifted)
     seen |= hashed
-    for prefix, skip in reads.listings:
-        reads.listed(prefix, skip, scan(prefix, skip))
+    for prefix, listings in reads.listings.items():
+        for skip in listings:
+            reads.listed(prefix, skip, scan(prefix, skip))
     return hashed
 
 
-@dataclass(kw_only=True)
 class Planner:
-    backend: Backend
-    history: BranchLog
-    staged: Staged
-    reads: Reads
-    monitor: Monitor
-    spooler: Spooler
-    next_slot: Callable[[], int]
-    open_slot: Callable[[int], BinaryIO]
-    #: The state of each path that has been looked at under the claims.
-    found: dict[str, Entry]
-    #: One for all the writes, and filled once they are known.
-    _new_parents: dict[str, int] = field(default_factory=dict, init=False)
+    def __init__(
+        self,
+        changes: ChangeSet,
+        log: BranchLog,
+        monitor: Monitor,
+        next_slot: Callable[[], int],
+        found: dict[str, Entry],
+    ) -> None:
+        """``found`` has the state of each path that has been looked at under the claims."""
+        self.backend, self.spooler = changes.backend, changes.spooler
+        self.staged, self.reads = changes.staged, changes.reads
+        self.log, self.monitor, self.next_slot, self.found = log, monitor, next_slot, found
+        self._made = self.staged.new_directories()
+        #: All the writes share this one, which is filled once they are known.
+        self._new_parents: dict[str, int] = {}
 
     def plan(self) -> list[Staging]:
         """Only what stands in the way of a new file goes before the writes; the rest goes last."""
@@ -81,13 +72,13 @@ class Planner:
         last: list[Staging] = []
         for removal in self._removals():
             path = removal.operation.path
-            blocking = self.staged.below.get(path) or any(map(files.get, (path, *ancestors(path))))
+            blocking = self.staged.has_below(path) or any(map(files.get, (path, *ancestors(path))))
             (first if blocking or self._is_vacated(path) else last).append(removal)
         gone = {removal.operation.path for removal in first}
         writes = [
             write
-            for path, draft in self.monitor.watch(files.items())
-            if draft and (write := self._write(path, draft, path in in_place, gone))
+            for path, file in self.monitor.watch(files.items())
+            if file and (write := self._write(path, file, path in in_place, gone))
         ]
         parents = list(self._parents(writes, gone))
         for item in parents:
@@ -97,17 +88,17 @@ class Planner:
 
     def _inspect(self) -> set[str]:
         """Find each base, and return the paths to append to in place, which are never hashed."""
-        files, by_path = self.staged.files, self.history.by_path
+        files, by_path = self.staged.files, self.log.by_path
         removed = dict.fromkeys(self.staged.removed)
         # Once a path has been swapped, a rollback that is repeated could take the restored file
         # for an appended one and truncate it. So from then on it is always swapped.
         appends = [
             path
-            for path, draft in files.items()
+            for path, file in files.items()
             if self.backend.capabilities.native_append
-            and draft is not None
-            and (draft.base, draft.like, draft.mode, draft.executable) == (path, None, None, None)
-            and all(operation.action is Action.APPEND for operation in by_path.get(path, ()))
+            and file is not None
+            and (file.base, file.like, file.mode, file.executable) == (path, None, None, None)
+            and (path not in by_path or by_path[path][-1].action is Action.APPEND)
         ]
         unknown = [path for path in appends if path not in self.found]
         bases = (self.backend.inspect(unknown, digest=False) if unknown else {}) | self.found
@@ -115,7 +106,7 @@ class Planner:
         self.found |= {path: bases[path] for path in in_place}
         # One that turned out to be missing need not be looked at twice.
         self.found |= {path: MISSING for path in unknown if bases[path].kind is Kind.MISSING}
-        copied = {draft.base for draft in files.values() if draft and draft.base}
+        copied = {file.base for file in files.values() if file and file.base}
         if rest := [path for path in copied if path not in self.found]:
             self.found |= self.backend.inspect(rest, digest=True, tick=self.monitor.tick)
         if rest := [path for path in {**files, **removed} if path not in self.found]:
@@ -124,43 +115,43 @@ class Planner:
         seen = self.reads.entries
         drifted = [p for p, entry in self.found.items() if p in seen and not agrees(seen[p], entry)]
         drifted += [
-            draft.base
-            for draft in files.values()
-            if draft
-            and draft.base
-            and draft.needs_base
-            and self.found[draft.base].kind is not Kind.FILE
+            file.base
+            for file in files.values()
+            if file
+            and file.base
+            and file.needs_base
+            and self.found[file.base].kind is not Kind.FILE
         ]
         if drifted:
             raise self.reads.conflict(drifted)
         return in_place
 
     def _removals(self) -> Iterator[Staging]:
-        for path, draft in self.staged.files.items():
+        for path, file in self.staged.files.items():
             kind = self.found[path].kind
             # A file that was staged over a directory and deleted again has deleted nothing.
-            masked = kind is Kind.DIRECTORY and not (draft or path in self.staged.removed)
+            masked = kind is Kind.DIRECTORY and not (file or path in self.staged.removed)
             if kind is Kind.OTHER or masked:
                 raise not_a_file(path, kind)
-            if kind is Kind.FILE and (draft is None or self._is_vacated(path)):
+            if kind is Kind.FILE and (file is None or self._is_vacated(path)):
                 yield self._bare(Action.DELETE, path, before=self.found[path])
         for path in sorted(self.staged.removed, reverse=True):
             if self.found[path].kind in (Kind.FILE, Kind.OTHER) and path not in self.staged.files:
                 raise _not_a_directory(path)
-            needed = self.staged.below.get(path) and not self._is_vacated(path)
+            needed = self.staged.has_below(path) and not self._is_vacated(path)
             if self.found[path].kind is Kind.DIRECTORY and not needed:
                 yield self._bare(Action.RMDIR, path, before=self.found[path])
 
     def _is_vacated(self, path: str) -> bool:
         """Whether it is, or is in, a directory that makes way for one that is moved to its name."""
-        made, removed = self.staged.made, self.staged.removed
+        made, removed = self._made, self.staged.removed
         return bool(made) and any(
             made.get(name, name) != name and name in removed for name in (path, *ancestors(path))
         )
 
     def _parents(self, writes: list[Staging], gone: set[str]) -> Iterator[Staging]:
         created = (write.operation for write in writes if write.operation.action is Action.CREATE)
-        made = self.staged.made
+        made = self._made
         inside = [*(operation.path for operation in created), *made]
         parents = sorted({*made, *(parent for path in inside for parent in ancestors(path))} - {""})
         for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
@@ -168,7 +159,7 @@ class Planner:
                 yield replace(
                     self._bare(Action.MKDIR, parent, after=_DIRECTORY),
                     like=made.get(parent),
-                    mode=self.staged.modes.get(parent),
+                    mode=self.staged.directory_mode(parent),
                     revives=self.staged.revived.get(parent),
                 )
             elif entry.kind is not Kind.DIRECTORY:
@@ -183,9 +174,7 @@ class Planner:
             left=self.staged.left.get(path) if action is Action.DELETE else None,
         )
 
-    def _write(
-        self, path: str, draft: StagedFile, in_place: bool, gone: set[str]
-    ) -> Staging | None:
+    def _write(self, path: str, file: StagedFile, in_place: bool, gone: set[str]) -> Staging | None:
         before = MISSING if path in gone else self.found[path]
         if before.kind is Kind.DIRECTORY:
             raise InvalidInputError(
@@ -193,8 +182,8 @@ class Planner:
                 "with any excluded or skipped files in it"
             )
         exists = before.kind is Kind.FILE
-        moved = draft.like is not None and self.found[draft.like].kind is Kind.FILE
-        content = self._content(path, None if in_place else draft.base, draft.parts())
+        moved = file.like is not None and self.found[file.like].kind is Kind.FILE
+        content = self._content(path, None if in_place else file.base, file.parts())
         if isinstance(content, Blob):
             slot, size, sha256, data = content.slot, content.size, content.sha256, None
         else:
@@ -211,13 +200,13 @@ class Planner:
                 after=Entry(kind=Kind.FILE, size=size, sha256=sha256),
             ),
             data=data,
-            like=draft.like if moved else path if exists and not in_place else None,
-            mode=draft.mode,
-            executable=draft.executable,
-            readers=draft.readers,
-            group=draft.group,
+            like=file.like if moved else path if exists and not in_place else None,
+            mode=file.mode,
+            executable=file.executable,
+            readers=file.readers,
+            group=file.group,
             # As with mv, a file's own permissions do not keep it from being moved or displaced.
-            force=draft.force or (draft.chain is None if moved else draft.like is not None),
+            force=file.force or (file.chain is None if moved else file.like is not None),
             revives=self.staged.revived.get(path),
             left=self.staged.left.get(path) if exists else None,
             cuts=path in self.staged.cut,
@@ -234,18 +223,18 @@ class Planner:
     def _pieces(self, base: str | None, parts: list[Part]) -> Iterator[bytes]:
         if base is not None:
             digest = hashlib.sha256()
-            if not isinstance(file := self.backend.open(base), Kind):
-                with file:
-                    for chunk in chunks(file):
+            if not isinstance(stored := self.backend.open(base), Kind):
+                with stored:
+                    for chunk in chunks(stored):
                         digest.update(chunk)
                         yield chunk
             if digest.hexdigest() != self.found[base].sha256:
                 raise ConflictError(ConflictReason.DRIFT, [base])
-        for part in parts:
-            if isinstance(part, bytes):
-                yield part
+        for branch in parts:
+            if isinstance(branch, bytes):
+                yield branch
             else:
-                with self.open_slot(part.slot) as slot:
+                with self.spooler.open_slot(branch.slot) as slot:
                     yield from chunks(slot)
 
 

@@ -1,4 +1,4 @@
-"""Lets go of a transaction that stays open, and takes one up again."""
+"""What a detached transaction leaves for its next owner, and how that one takes it up."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import random
 
 import anyio
 
-from saga_overlay._commit.coordinator import Coordinator
+from saga_overlay._changes.change_set import OverlayInfo
+from saga_overlay._commit.branch import Branch
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
@@ -35,92 +36,71 @@ _ENDINGS = {
 }
 
 
-async def detach(coordinator: Coordinator, ttl: float, work: tuple[str, str] | None) -> None:
-    """Publish, and log all that the next owner needs. The caller then closes the saga."""
-    saga, workspace = coordinator.lead.saga, coordinator.lead.workspace
-
-    def log() -> None:
-        reads, (digest, skipped, unchanged) = workspace.reads, workspace.overlay
-        saga.anchor()
-        saga.log(
-            Detached(
-                expires=journals.now() + int(ttl * 1e6),
-                label=coordinator.label,
-                undoable=coordinator.undoable,
-                overlay=(digest, tuple(map(escaped, skipped)), unchanged),
-                won=saga.won,
-                seen=dict(reads.entries),
-                listed={
-                    p: sorted(files) for (p, skip), files in reads.listings.items() if not skip
-                },
-                work=work,
-            )
-        )
-
-    # What earlier turns published is checked before the next step, and at the commit.
-    await coordinator.publish(log, this_turn=True)
+def record_of(
+    lead: Branch, ttl: float, label: str | None, undoable: bool, work: tuple[str, str] | None
+) -> Detached:
+    """All that the next owner needs."""
+    reads, (digest, skipped, unchanged) = lead.changes.reads, lead.changes.overlay
+    return Detached(
+        expires=journals.now() + int(ttl * 1e6),
+        label=label,
+        undoable=undoable,
+        overlay=(digest, tuple(map(escaped, skipped)), unchanged),
+        won=lead.new_claims(),
+        seen=dict(reads.entries),
+        listed={p: sorted(found[None]) for p, found in reads.listings.items() if None in found},
+        work=work,
+    )
 
 
-async def resume(coordinator: Coordinator, *, patient: bool, abort: bool) -> None:
+async def resume(
+    lead: Branch, turn: Resumed, timeout: float, *, patient: bool, abort: bool
+) -> None:
     """Become the owner, or raise. Only if ``patient`` does it wait for another resumer.
 
     A caller that means to ``abort`` has no use for undoing a failed turn first.
     """
-    id, recoverer, on_event = (
-        coordinator.id,
-        coordinator.lead.context.recoverer,
-        coordinator.waiter.on_event,
-    )
+    id, recoverer, monitor = lead.id, lead.context.recoverer, lead.base.monitor
     began, at = anyio.current_time(), recoverer.backend.location
-    while not await io(lambda: _take_up(coordinator), at=at):
-        if (
-            claimant := await look(lambda: journals.claimant(recoverer.backend, id), at=at)
-        ) is None:
+    while not await io(lambda: _adopt(lead, turn), at=at):
+        claimant = await look(lambda: journals.claimant(recoverer.backend, id), at=at)
+        if claimant is None:
             raise await look(lambda: _ended(recoverer.backend, id), at=at)
         held = claimant.live
         if claimant.heartbeat and not patient:
-            held = any(found.live for found in await recoverer.watch([claimant], on_event))
-        elif not held and await recoverer.clear(
-            id, waiter=coordinator.monitor, abort=abort, resuming=True
-        ):
+            held = any(found.live for found in await recoverer.watch([claimant], monitor.on_event))
+        elif not held and await recoverer.clear(id, blocked=monitor, abort=abort, resuming=True):
             await look(lambda: _refuse_if_stuck(recoverer.backend, id), at=at)
             continue
         # Someone who only looks at a transaction can keep it from being adopted for a moment.
-        patience = coordinator.waiter.timeout if patient or not held else 0.05
+        patience = timeout if patient or not held else 0.05
         if (waited := anyio.current_time() - began) >= patience and (held or waited > 1):
             paths = Footprint.of(claimant).paths
             raise ConflictError(ConflictReason.BUSY, paths, f"{id} is held by someone else")
         await anyio.sleep(min(0.01 + waited / 4, 0.5) * random.uniform(0.5, 1))
 
 
-def _take_up(coordinator: Coordinator) -> bool:
-    branch, taken = coordinator.lead, False
-    if (session := branch.backend.adopt(coordinator.id)) is None:
+def _adopt(lead: Branch, turn: Resumed) -> bool:
+    if (session := lead.backend.adopt(lead.id)) is None:
         return False
     try:
         try:
-            journal, history = journals.read(branch.backend, coordinator.id)
+            journal, log = journals.read(lead.backend, lead.id)
         except JournalError:
             return False
-        if journals.fate(journal, history) is not Fate.WAIT:
+        if journals.fate(journal, log) is not Fate.WAIT:
             return False
-        _check_steps(coordinator, history)
-        branch.saga.take_up(session, journal, history, Resumed(revocable=coordinator.revocable))
-        taken = True
+        _check_steps(lead, log)
+        lead.resume(session, journal, log, turn)
     finally:
-        if not taken:
+        if lead.session is not session:
             release(session)
-    rest, workspace = branch.saga.history.detachments[-1].record, branch.workspace
-    coordinator.label, coordinator.undoable, workspace.overlay = (
-        rest.label,
-        rest.undoable,
-        rest.overlay,
-    )
-    workspace.reads.entries |= rest.seen
-    # Running this turn again would not read them again.
-    workspace.reads.expected.update(rest.seen)
-    workspace.reads.listings |= {(p, None): set(files) for p, files in rest.listed.items()}
-    coordinator.waiter.admitted = True
+    record, reads = lead.log.detachments[-1].record, lead.changes.reads
+    lead.changes.overlay = OverlayInfo(*record.overlay)
+    reads.entries |= record.seen
+    # To run this turn again would not read them again, so a change to them is not retryable.
+    reads.expected.update(record.seen)
+    reads.listings |= {prefix: {None: set(files)} for prefix, files in record.listed.items()}
     return True
 
 
@@ -133,12 +113,12 @@ def _refuse_if_stuck(backend: Backend, id: str) -> None:
         )
 
 
-def _check_steps(coordinator: Coordinator, history: BranchLog) -> None:
-    for run in history.steps:
-        step = coordinator.registry.get(run.started.name)
+def _check_steps(lead: Branch, log: BranchLog) -> None:
+    for run in log.steps:
+        step = lead.context.recoverer.registry.get(run.started.name)
         if run.started.compensates and not run.compensated and not (step and step.compensate):
             raise InvalidInputError(
-                f"transaction {coordinator.id} ran step {run.started.name!r}, which a rollback "
+                f"transaction {lead.id} ran step {run.started.name!r}, which a rollback "
                 "needs; pass it in steps= or to store.register()"
             )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from saga_overlay._protocol.claims import Footprint, Move, Obstacle
+from saga_overlay._protocol.claims import Footprint, Obstacle, Reaction
 
 
 @dataclass
@@ -53,7 +53,7 @@ class WaitQueue:
             if other == id:
                 mine = theirs
             elif mine is not None and mine.meets(theirs) and (paths := mine.contested(theirs)):
-                return Obstacle(Move.WAIT, other, paths), place
+                return Obstacle(Reaction.WAIT, other, paths), place
         return None
 
     def leave(self, id: str) -> None:

@@ -17,8 +17,8 @@ from typing import BinaryIO, Final, NamedTuple, Protocol
 import anyio
 
 from saga_overlay._changes.content import chunks, measure
+from saga_overlay._changes.reads import is_listed
 from saga_overlay._changes.spelling import Spelling
-from saga_overlay._changes.staged import is_listed
 from saga_overlay._history.captures import Capture, Captured
 from saga_overlay._model.errors import (
     ConflictError,

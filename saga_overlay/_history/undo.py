@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO
 
+from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import CHUNK, measure
 from saga_overlay._changes.staged import Part
-from saga_overlay._commit.lock_manager import Branch, LockManager
 from saga_overlay._history.history import History
 from saga_overlay._model.errors import (
     ConflictError,
@@ -34,14 +34,14 @@ from saga_overlay.backend import Action, Entry, Kind
 async def find_entry(
     id: str, store: Recoverer, everywhere: Sequence[Recoverer], on_event: OnEvent
 ) -> HistoryEntry | None:
-    chronicle = History(store.backend)
-    if entry := await look(lambda: chronicle.find(id), at=chronicle.backend.location):
+    entries = History(store.backend)
+    if entry := await look(lambda: entries.find(id), at=entries.backend.location):
         return entry
     # It may have died between its commit and its history.
     claimant = await look(lambda: journals.claimant(store.backend, id), at=store.backend.location)
     if claimant and any(not found.live for found in await store.watch([claimant], on_event)):
         await store.clear(id, [other for other in everywhere if other is not store])
-    return await look(lambda: chronicle.find(id), at=chronicle.backend.location)
+    return await look(lambda: entries.find(id), at=entries.backend.location)
 
 
 def check_undoable(id: str, entries: Sequence[HistoryEntry]) -> None:
@@ -60,30 +60,28 @@ def check_undoable(id: str, entries: Sequence[HistoryEntry]) -> None:
         )
 
 
-async def stage_undo(waiter: LockManager, entries: Mapping[Branch, HistoryEntry]) -> None:
-    """For a transaction that has staged nothing else."""
-    undos, wanted = [], {}
-    for branch, entry in entries.items():
-        traces = list(history.traces(BranchLog([Batch(operations=entry.operations)])))
-        branch.saga.undoes = entry.id
-        undos.append(_Undo(branch, entry.id, traces))
-        wanted[branch] = Footprint(writes=[trace.path for trace in traces])
-    await waiter.reserve(wanted, briefly=False)
-    for undo in undos:
-        await io(undo.stage, on_interrupt=undo.monitor.stop, at=waiter.at)
+def footprint_of(entry: HistoryEntry) -> Footprint:
+    return Footprint(writes=[operation.path for operation in entry.operations])
+
+
+async def stage_undo(changes: ChangeSet, entry: HistoryEntry) -> None:
+    """For a change set that is empty. Claim the entry's paths first, or they may change."""
+    traces = list(history.traces(BranchLog([Batch(operations=entry.operations)])))
+    undo = _Undo(changes, entry.id, traces)
+    await io(undo.stage, on_interrupt=undo.monitor.stop, at=changes.backend.location)
 
 
 class _Undo:
-    def __init__(self, branch: Branch, id: str, traces: list[Trace]) -> None:
-        self._backend = branch.backend
-        self._workspace = branch.workspace
-        self._spooler = branch.saga.spooler
-        self.monitor = branch.monitor.fork()
+    def __init__(self, changes: ChangeSet, id: str, traces: list[Trace]) -> None:
+        self._backend = changes.backend
+        self._changes = changes
+        self._spooler = changes.spooler
+        self.monitor = changes.base.monitor.fork()
         self._id = id
         self._traces = traces
 
     def stage(self) -> None:
-        traces, staged = self._traces, self._workspace.staged
+        traces, staged = self._traces, self._changes.staged
         tick = self.monitor.counter(Phase.COMPARING, len(traces))
         found = self._backend.inspect([trace.path for trace in traces], digest=True, tick=tick)
         emptied = self._emptied(found)
@@ -93,8 +91,8 @@ class _Undo:
         for trace in traces:
             now = found[trace.path]
             if now.kind is not Kind.DIRECTORY:
-                self._workspace.reads.saw(trace.path, now)
-                self._workspace.reads.expected.add(trace.path)
+                self._changes.reads.saw(trace.path, now)
+                self._changes.reads.expected.add(trace.path)
             if now.kind is Kind.FILE and trace.was is not Kind.FILE:
                 staged.put(trace.path, None)
             elif trace.path in emptied:

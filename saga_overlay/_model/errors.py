@@ -155,6 +155,12 @@ class InDoubtError(RecoveryRequiredError):
     """The transaction may or may not have committed."""
 
 
+def needs_recovery(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(needs_recovery, error.exceptions))
+    return isinstance(error, RecoveryRequiredError)
+
+
 class JournalError(SagaError):
     """A journal cannot be trusted. ``newer`` is true if a later release wrote it."""
 

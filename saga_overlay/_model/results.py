@@ -207,4 +207,5 @@ class Event:
     commit: Commit | None = None
 
 
+#: What ``on_event`` takes: a plain function, which is called on the event loop.
 OnEvent: TypeAlias = Callable[[Event], object] | None

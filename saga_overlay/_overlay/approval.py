@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from saga_overlay._changes.staged import is_listed
+from saga_overlay._changes.reads import is_listed
 from saga_overlay._model.errors import IntegrityError, InvalidInputError, name_paths, stale_plan
 from saga_overlay._model.paths import check_prefix, is_within, normal_form
 from saga_overlay._model.plans import Plan, damaged

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final, final
 
 from saga_overlay._changes.content import CHUNK, chunks, open_local
-from saga_overlay._changes.staged import not_a_file, too_many_files
+from saga_overlay._changes.refusals import not_a_file, too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, StorageError
 from saga_overlay._model.paths import check_path, escaped

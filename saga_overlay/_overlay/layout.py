@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TypeAlias
 
+from saga_overlay._changes.reads import is_listed
+from saga_overlay._changes.refusals import not_a_file, too_many_files
 from saga_overlay._changes.spelling import Fold, Spelling
-from saga_overlay._changes.staged import Skip, is_listed, not_a_file, too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import PathArg, ancestors, check_path, check_prefix, is_within, join
@@ -20,7 +21,7 @@ from saga_overlay._overlay.source import Overlay, SourceFile
 from saga_overlay._overlay.tree import fold as loosely
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Entry, Kind
+from saga_overlay.backend import Entry, Kind, Skip
 
 Into: TypeAlias = PathArg | Iterable[PathArg] | Callable[[str], PathArg | Iterable[PathArg]]
 Scan: TypeAlias = Callable[[str, Skip], dict[str, Kind]]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import BinaryIO, Protocol, final
 
+from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._changes.spelling import Fold
-from saga_overlay._changes.staged import not_a_file
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.plans import Plan

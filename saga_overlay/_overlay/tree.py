@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TypeAlias
 
-from saga_overlay._changes.staged import too_many_files
+from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import IntegrityError, InvalidInputError
 from saga_overlay._model.paths import ancestors, check_path, escaped

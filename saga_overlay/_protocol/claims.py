@@ -35,11 +35,6 @@ class _Paths:
             return frozenset()
         return self.paths & other.paths | self.paths & other._above | self._above & other.paths
 
-    def covers(self, path: str) -> bool:
-        return bool(self.paths) and (
-            path in self.paths or not self.paths.isdisjoint(ancestors(path))
-        )
-
 
 class Footprint:
     """The paths that a transaction reads and writes. Readers share a path; a writer does not."""
@@ -76,28 +71,6 @@ class Footprint:
         return Footprint(
             reads=self._reads.paths | other._reads.paths,
             writes=self._writes.paths | other._writes.paths,
-        )
-
-    def __sub__(self, held: Footprint) -> Footprint:
-        """The part of this footprint that ``held`` does not already protect."""
-        if not held:
-            return self
-        return Footprint(
-            reads=(
-                path
-                for path in self._reads.paths
-                if not (held._reads.covers(path) or held._writes.covers(path))
-            ),
-            writes=(path for path in self._writes.paths if not held._writes.covers(path)),
-        )
-
-    def besides(self, other: Footprint) -> Footprint:
-        """The paths that ``other`` does not name itself, whatever it has above them."""
-        if not other:
-            return self
-        return Footprint(
-            reads=self._reads.paths - other._reads.paths - other._writes.paths,
-            writes=self._writes.paths - other._writes.paths,
         )
 
     def renamed(self, rename: Callable[[str], str | None] | None) -> Footprint:
@@ -144,7 +117,51 @@ class Footprint:
 NOWHERE: Final = Footprint()
 
 
-class Move(enum.IntEnum):
+class Holdings:
+    """A footprint that grows in place, so that each addition costs only what it adds."""
+
+    def __init__(self, first: Footprint = NOWHERE) -> None:
+        self.clear()
+        self.add(first)
+
+    def __bool__(self) -> bool:
+        return bool(self._reads or self._writes)
+
+    def clear(self) -> None:
+        self._reads, self._writes = set[str](), set[str]()
+
+    def add(self, footprint: Footprint) -> None:
+        self._reads |= footprint._reads.paths
+        self._writes |= footprint._writes.paths
+
+    def footprint(self) -> Footprint:
+        return Footprint(reads=self._reads, writes=self._writes)
+
+    def uncovered(self, wanted: Footprint) -> Footprint:
+        """The part of a footprint that these do not protect, by its paths or by those above."""
+        if not self:
+            return wanted
+        reads, writes = self._reads, self._writes
+        return Footprint(
+            reads=(p for p in wanted._reads.paths if not (_covers(reads, p) or _covers(writes, p))),
+            writes=(path for path in wanted._writes.paths if not _covers(writes, path)),
+        )
+
+    def unnamed(self, wanted: Footprint) -> Footprint:
+        """The paths that these do not name themselves, whatever they have above them."""
+        if not self:
+            return wanted
+        return Footprint(
+            reads=wanted._reads.paths - self._reads - self._writes,
+            writes=wanted._writes.paths - self._writes,
+        )
+
+
+def _covers(paths: set[str], path: str) -> bool:
+    return bool(paths) and (path in paths or not paths.isdisjoint(ancestors(path)))
+
+
+class Reaction(enum.IntEnum):
     """What to do about a transaction that is in the way, the most pressing first."""
 
     RECOVER = 0
@@ -164,7 +181,7 @@ class Rival(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Obstacle:
-    move: Move
+    reaction: Reaction
     id: str
     paths: frozenset[str]
     neighbour: Neighbour | None = None
@@ -176,7 +193,11 @@ def find_obstacle(id: str, wanted: Footprint, rivals: Iterable[Rival]) -> Obstac
     """The most pressing obstacle to transaction ``id``. Ids sort by age."""
     obstacles = [
         Obstacle(
-            Move.RECOVER if not other.live else Move.YIELD if other.id < id else Move.WAIT,
+            Reaction.RECOVER
+            if not other.live
+            else Reaction.YIELD
+            if other.id < id
+            else Reaction.WAIT,
             other.id,
             paths,
             neighbour,
@@ -184,5 +205,5 @@ def find_obstacle(id: str, wanted: Footprint, rivals: Iterable[Rival]) -> Obstac
         for other, footprint, neighbour in rivals
         if (paths := wanted.contested(footprint))
     ]
-    first = min(obstacles, key=lambda obstacle: obstacle.move, default=None)
+    first = min(obstacles, key=lambda obstacle: obstacle.reaction, default=None)
     return first and replace(first, crowd=[obstacle.id for obstacle in obstacles])

@@ -55,26 +55,26 @@ class Trace:
         return next((op for op in self.operations if op.action is not Action.APPEND), None)
 
 
-def traces(history: BranchLog) -> Iterator[Trace]:
-    return map(Trace, history.by_path.values())
+def traces(log: BranchLog) -> Iterator[Trace]:
+    return map(Trace, log.by_path.values())
 
 
-def archive_of(id: str, history: BranchLog, earlier: Iterable[str] = ()) -> Archive | None:
+def archive_of(id: str, log: BranchLog, earlier: Iterable[str] = ()) -> Archive | None:
     """What to keep of a committed transaction, if it asked for that.
 
     Its name sorts after the ``earlier`` names, even if the clock has been set back since those.
     """
-    if history.note is None:
+    if log.note is None:
         return None
-    steps = bool(history.steps) or history.note.steps
-    entry = HistoryEntry(id=id, note=history.note, steps=steps, operations=history.operations)
+    steps = bool(log.steps) or log.note.steps
+    entry = HistoryEntry(id=id, note=log.note, steps=steps, operations=log.operations)
     times = {owner: time for time, owner in filter(None, map(parse_name, earlier))}
-    latest = max([history.note.time, *(time + 1 for time in times.values())])
+    latest = max([log.note.time, *(time + 1 for time in times.values())])
     return Archive(
         # An earlier attempt may have named it already.
         name=f"{id}.{times.get(id, min(latest, _LAST_TIME))}",
         entry=records.encode_history(entry),
-        operations=[trace.holder for trace in traces(history) if trace.holder],
+        operations=[trace.holder for trace in traces(log) if trace.holder],
     )
 
 
@@ -84,11 +84,11 @@ def parse_name(name: str) -> tuple[int, str] | None:
     return (int(found[2]), found[1]) if found else None
 
 
-def ending_of(id: str, history: BranchLog, *, committed: bool) -> bytes | None:
+def ending_of(id: str, log: BranchLog, *, committed: bool) -> bytes | None:
     """What to keep of a transaction that had been detached, for a late ``resume`` to report."""
-    if not history.detachments:
+    if not log.detachments:
         return None
-    expired = history.resumed is not None and history.resumed.expired
+    expired = log.resumed is not None and log.resumed.expired
     outcome: Ended = "committed" if committed else "expired" if expired else "rolled-back"
     return records.encode(Ending(id=id, outcome=outcome))
 

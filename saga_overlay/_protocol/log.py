@@ -34,7 +34,7 @@ class StepRun:
 
 @dataclass(frozen=True, slots=True)
 class Detachment:
-    """Where a transaction stood when it was last detached."""
+    """Where a transaction stood when it was detached."""
 
     record: Detached
     turn: int
@@ -118,9 +118,11 @@ class BranchLog:
         """Whether it could be taken up again, were its holder to stop without a verdict."""
         return bool(self.detachments) and (self.resumed is None or self.resumed.revocable)
 
-    def latest(self) -> list[Operation]:
-        """The last operation on each path: together, what the store should hold now."""
-        return [operations[-1] for operations in self.by_path.values()]
+    def latest(self, first: int = 0) -> list[Operation]:
+        """The last operation on each path, from the ``first`` on: what the store should hold."""
+        if not first:
+            return [operations[-1] for operations in self.by_path.values()]
+        return list({operation.path: operation for operation in self.operations[first:]}.values())
 
     def drain(self) -> Iterator[Operation]:
         """Give up the operations one by one. To free very many at once holds every thread up."""

@@ -98,7 +98,7 @@ class Joined(_Versioned, frozen=True, kw_only=True, tag="joined"):
 
     store: str
     #: Without it, an empty mount point would look like a store whose part has ended.
-    badge: str
+    store_id: str = msgspec.field(name="badge")
 
 
 class Follows(_Versioned, frozen=True, kw_only=True, tag="follows"):

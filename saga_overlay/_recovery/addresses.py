@@ -19,15 +19,15 @@ def address_of(step: Step) -> str | None:
     return None
 
 
-def addresses_in(history: BranchLog) -> list[str]:
+def addresses_in(log: BranchLog) -> list[str]:
     """Those of the steps that a recovery may yet have to call."""
-    found = (run.started.address for run in history.steps if not run.compensated)
+    found = (run.started.address for run in log.steps if not run.compensated)
     return [address for address in dict.fromkeys(found) if address and _is_address(address)]
 
 
 def _is_address(text: str) -> bool:
     module, _, name = text.partition(":")
-    return all(part.isidentifier() for part in (*module.split("."), name))
+    return all(branch.isidentifier() for branch in (*module.split("."), name))
 
 
 def _importable_name(module: object) -> str | None:

@@ -47,7 +47,7 @@ class Adoption:
     peers: Sequence[OpenStore] = ()
     monitor: Monitor
     #: That of the transaction which ran into this one.
-    waiter: Monitor | None = None
+    blocked: Monitor | None = None
     #: The user asked for a recovery, and with ``named`` for this very one.
     explicit: bool = False
     named: bool = False
@@ -97,8 +97,8 @@ class Adoption:
     async def _run(self) -> Outcome | None:
         if (session := await self._shield.io(self._adopt_at_home, at=self._at)) is None:
             return None
-        if self.waiter is not None:
-            self.waiter.emit(Phase.RECOVERING, subject=self.id)
+        if self.blocked is not None:
+            self.blocked.emit(Phase.RECOVERING, subject=self.id)
         turn = await self._shield.io(lambda: self._failed_turn(session), at=self._at)
         if turn is not None and await self._resolver(turn).rewind():
             if not turn.failures:
@@ -107,11 +107,9 @@ class Adoption:
             if not artifacts.is_contested(turn.failures):
                 why = f"a failed turn of {self.id} is not undone yet: {turn.failures[0].message}"
                 return Outcome(committed=None, leftover=StorageError(why))
-        if (
-            settlement := await self._shield.io(lambda: self._gather(session), at=self._at)
-        ) is None:
+        if (resolver := await self._shield.io(lambda: self._gather(session), at=self._at)) is None:
             return None
-        return await settlement.run()
+        return await resolver.run()
 
     def _adopt_at_home(self) -> Session | None:
         """It looks first, so that it gets in nobody's way for nothing."""
@@ -133,16 +131,16 @@ class Adoption:
             self._sessions.append(session)
         return session
 
-    def _fate(self, journal: Journal, history: BranchLog) -> Fate:
-        due = journals.fate(journal, history)
+    def _fate(self, journal: Journal, log: BranchLog) -> Fate:
+        due = journals.fate(journal, log)
         overruled = self.abort or self._order == "restore"
         return Fate.SETTLE if overruled and due is not Fate.EXPIRE else due
 
     def _read(self, backend: Backend) -> tuple[Journal, BranchLog]:
-        journal, history = journals.read(backend, self.id)
+        journal, log = journals.read(backend, self.id)
         if journal.copied and not self.explicit:
             raise journals.CopiedError
-        return journal, history
+        return journal, log
 
     def _failed_turn(self, session: Session) -> BranchResolver | None:
         backend = self.home.backend
@@ -150,75 +148,71 @@ class Adoption:
             return None
         # An owner that only seemed dead may have logged more until this record stood.
         session.log(records.encode(Resumed(revocable=True)))
-        journal, history = self._read(backend)
+        journal, log = self._read(backend)
         if journal.verdicts:
             return None
-        return BranchResolver(id=self.id, backend=backend, session=session, history=history)
+        return BranchResolver(id=self.id, backend=backend, session=session, log=log)
 
-    def _share(self, backend: Backend, session: Session) -> BranchResolver:
-        journal, history = self._read(backend)
-        if self._fate(journal, history) is Fate.WAIT:
+    def _branch(self, backend: Backend, session: Session) -> BranchResolver:
+        journal, log = self._read(backend)
+        if self._fate(journal, log) is Fate.WAIT:
             raise _HeldError
-        if self._fate(journal, history) is Fate.EXPIRE:
+        if self._fate(journal, log) is Fate.EXPIRE:
             session.log(records.encode(Resumed(expired=True)))
             self._cause = _EXPIRED
         if not journal.verdicts:
             # An owner that only seemed dead may have logged more until this verdict stood.
             session.decide(0, Verdict.ABORT)
-            journal, history = self._read(backend)
+            journal, log = self._read(backend)
         if artifact := artifacts.load(self.id, backend):
             self._cause = artifact.failure
-        verdicts = journal.verdicts
-        # A commit answers any question, whose step may have gone with half of the journal.
-        answered = len(verdicts) > 1 or Verdict.COMMIT in verdicts
         return BranchResolver(
             id=self.id,
             backend=backend,
             session=session,
-            history=history,
-            proposal=lifecycle.outcome(verdicts[:1]),
-            landed=verdicts[-1] is Verdict.COMMIT if answered else None,
+            log=log,
+            state=lifecycle.state_of(journal.verdicts),
             resolve=self.resolve,
             copied=journal.copied,
         )
 
     def _gather(self, session: Session) -> Resolver | None:
         with contextlib.suppress(_HeldError):
-            own = self._share(self.home.backend, session)
-            return self._resolver(own) if own.history.place is None else self._assemble(own)
+            own = self._branch(self.home.backend, session)
+            return self._resolver(own) if own.log.place is None else self._assemble(own)
         return None
 
     def _assemble(self, own: BranchResolver) -> Resolver:
-        """A store is known by its journal, wherever it has moved, or by location and badge."""
+        """A store is known by its journal, wherever it has moved, or by location and id."""
         found, errors = list[tuple[OpenStore, Journal, BranchLog]](), dict[str, Exception]()
-        members = {own.history.place: own}
+        members = {own.log.place: own}
         for peer in self.peers:
             with _noting(errors, peer.backend):
-                journal, history = self._read(peer.backend)
+                journal, log = self._read(peer.backend)
                 # A record that arrived after its transaction was swept away is only litter.
-                swept = history.logged and not journals.claimant(peer.backend, self.id)
-                found.append((peer, journal, BranchLog() if swept else history))
+                swept = log.logged and not journals.claimant(peer.backend, self.id)
+                found.append((peer, journal, BranchLog() if swept else log))
         # The original goes before a copy of it.
-        for peer, _, history in sorted(found, key=lambda each: each[1].copied):
+        for peer, _, log in sorted(found, key=lambda each: each[1].copied):
             with _noting(errors, peer.backend):
-                wanted = history.place is not None and history.place not in members
-                if wanted and (share := self._adopt_peer(peer.backend)):
-                    members[history.place] = share
-                    if history.place == 0 and _knows_steps(peer, history):
+                wanted = log.place is not None and log.place not in members
+                if wanted and (branch := self._adopt_peer(peer.backend)):
+                    members[log.place] = branch
+                    if log.place == 0 and _knows_steps(peer, log):
                         self._registry = peer.registry
         blank = {peer.backend: journal for peer, journal, h in found if h.place is None}
         if (lead := members.pop(0, None)) is None:
             return self._without_lead(list(members.values()), blank, errors)
         lead.freed = any(claim.drops == 0 for claim in journals.claims(lead.backend, self.id))
         stores, absent = [lead.backend.location], []
-        for place, joined in enumerate(lead.history.joined, 1):
+        for place, joined in enumerate(lead.log.joined, 1):
             stores.append(members[place].backend.location if place in members else joined.store)
             seen = place in members
             for backend in [b for b in blank if b.location == joined.store]:
                 with _noting(errors, backend):
-                    if not seen and joined.badge in backend.store_ids(create=False):
-                        if share := self._adopt_peer(backend):
-                            members[place] = share
+                    if not seen and joined.store_id in backend.store_ids(create=False):
+                        if branch := self._adopt_peer(backend):
+                            members[place] = branch
                         del blank[backend]
                         seen = True
             # A person can give up the other stores of a lead whose own files are settled.
@@ -234,9 +228,9 @@ class Adoption:
         errors: dict[str, Exception],
     ) -> Resolver:
         """One that never voted can only have aborted. For the others nothing is guessed."""
-        follows = followers[0].history.follows
+        follows = followers[0].log.follows
         assert follows is not None
-        known = (journals.stores_of(share.backend, share.history) for share in followers)
+        known = (journals.stores_of(branch.backend, branch.log) for branch in followers)
         stores = list(dict.fromkeys(store for some in known for store in some))
         journal = next(
             (j for backend, j in blank.items() if backend.location == follows.lead), None
@@ -244,8 +238,8 @@ class Adoption:
         asking = [s for s in followers if s.proposal is Verdict.ASK and s.landed is None]
         if journal is not None and (journal.verdicts or self._order):
             said = lifecycle.outcome(journal.verdicts) is Verdict.COMMIT
-            for share in asking:
-                share.landed = said if journal.verdicts else self._order == "keep-current"
+            for branch in asking:
+                branch.landed = said if journal.verdicts else self._order == "keep-current"
             asking = []
         absence = _absence(follows.lead, errors, ())
         if journal is not None:
@@ -258,7 +252,7 @@ class Adoption:
 
     def _adopt_peer(self, backend: Backend) -> BranchResolver | None:
         if session := self._adopt(backend):
-            return self._share(backend, session)
+            return self._branch(backend, session)
         if journals.claimant(backend, self.id):
             raise _HeldError
         return None
@@ -285,8 +279,8 @@ class Adoption:
         )
 
 
-def _knows_steps(store: OpenStore, history: BranchLog) -> bool:
-    return all(store.registry.get(run.started.name) for run in history.steps)
+def _knows_steps(store: OpenStore, log: BranchLog) -> bool:
+    return all(store.registry.get(run.started.name) for run in log.steps)
 
 
 @contextlib.contextmanager

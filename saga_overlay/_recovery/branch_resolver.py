@@ -16,8 +16,9 @@ from typing import Final
 from saga_overlay._model.errors import RefusedError, StorageError, redact
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Backup, Failure, Kept, Phase, Resolve
-from saga_overlay._protocol import records
+from saga_overlay._protocol import lifecycle, records
 from saga_overlay._protocol.history import archive_of, ending_of
+from saga_overlay._protocol.lifecycle import State
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._protocol.records import Batch, Claim, Record, Undone
 from saga_overlay._protocol.remedy import Remedy, lookalikes, remedy
@@ -63,13 +64,11 @@ class BranchResolver:
     id: str
     backend: Backend
     session: Session
-    history: BranchLog
+    log: BranchLog
     #: Held around each use of the session.
     lock: threading.RLock = field(default_factory=threading.RLock)
-    #: What to decide, unless another verdict stands already.
-    proposal: Verdict = Verdict.ABORT
-    #: The answer to ``ASK``, if it is known.
-    landed: bool | None = None
+    #: How far its owner had got.
+    state: State = State.CLOSED
     resolve: Resolve | None = None
     #: An earlier attempt has freed its files.
     freed: bool = False
@@ -77,6 +76,10 @@ class BranchResolver:
     copied: bool = False
 
     def __post_init__(self) -> None:
+        #: What to decide, unless another verdict stands already.
+        self.proposal = lifecycle.proposal(self.state)
+        #: The answer to ``ASK``, if it is known.
+        self.landed = lifecycle.answer(self.state)
         #: Commit or abort, once that is recorded here.
         self.verdict: Verdict | None = None
         self.failures: list[Failure] = []
@@ -96,11 +99,11 @@ class BranchResolver:
     def fail(self, failure: Failure) -> None:
         """Nothing was done about any of its files."""
         self.failures.append(failure)
-        self._unsettled = self.history.operations
+        self._unsettled = self.log.operations
 
-    def log(self, record: Record) -> None:
+    def append(self, record: Record) -> None:
         self.session.log(records.encode(record))
-        self.history.add(record)
+        self.log.add(record)
 
     def decide(self, round: int, verdict: Verdict) -> Verdict:
         for pause in PAUSES[1:]:
@@ -118,7 +121,7 @@ class BranchResolver:
     def undo_batch(self, batch: Batch, monitor: Monitor) -> None:
         for pause in PAUSES:
             time.sleep(pause)
-            failures, unsettled, worth_retrying = self._sweep(batch, monitor)
+            failures, unsettled, worth_retrying = self._undo_once(batch, monitor)
             if not worth_retrying:
                 break
         self.failures += failures
@@ -127,23 +130,23 @@ class BranchResolver:
 
     def forget(self, *, kept: int, turn: int) -> None:
         """Write off what has been compensated, and free the paths claimed from ``turn`` on."""
-        if len(self.history.done) > kept:
-            self.log(Undone(kept=kept))
-        self._disclaim(turn, self.history.undone)
+        if len(self.log.done) > kept:
+            self.append(Undone(kept=kept))
+        self._disclaim(turn, self.log.undone)
 
     def clean_up(self) -> None:
         """Delete what a settled transaction no longer needs. A failure is only a warning."""
-        id, history, committed = self.id, self.history, self.verdict is Verdict.COMMIT
+        id, log, committed = self.id, self.log, self.verdict is Verdict.COMMIT
         with self._tolerating():
-            if ending := ending_of(id, history, committed=committed):
+            if ending := ending_of(id, log, committed=committed):
                 self.backend.save_ending(id, ending)
             # What is trimmed unasked must not owe its place in the history to the clock.
-            trimmable = committed and history.note is not None and history.note.transient
+            trimmable = committed and log.note is not None and log.note.transient
             earlier = self.backend.retention.history() if trimmable else ()
             kept = self.session.finish(
-                [*history.undone, *history.operations],
+                [*log.undone, *log.operations],
                 committed=committed,
-                archive=archive_of(id, history, earlier) if committed else None,
+                archive=archive_of(id, log, earlier) if committed else None,
             )
             for item in kept:
                 logger.warning(
@@ -158,9 +161,9 @@ class BranchResolver:
         with self._tolerating():
             # A cleanup that failed may have taken the records that count the turns.
             turns = (claim.turn for claim in journals.claims(self.backend, self.id))
-            self.history.turn = max([self.history.turn, *turns])
+            self.log.turn = max([self.log.turn, *turns])
             if self.verdict is Verdict.COMMIT:
-                self._disclaim(0, self.history.operations)
+                self._disclaim(0, self.log.operations)
             else:
                 self.forget(kept=0, turn=0)
 
@@ -174,7 +177,7 @@ class BranchResolver:
         return [found[key] for key in sorted(found)]
 
     def _disclaim(self, turn: int, operations: Sequence[Operation]) -> None:
-        claim = Claim(reads=[], writes=[], turn=self.history.turn, drops=turn)
+        claim = Claim(reads=[], writes=[], turn=self.log.turn, drops=turn)
         self.session.disclaim(records.encode(claim), operations)
 
     @contextlib.contextmanager
@@ -185,7 +188,9 @@ class BranchResolver:
             self.leftover = error
             warn_of_leftovers(self.id, str(error))
 
-    def _sweep(self, batch: Batch, monitor: Monitor) -> tuple[list[Failure], list[Operation], bool]:
+    def _undo_once(
+        self, batch: Batch, monitor: Monitor
+    ) -> tuple[list[Failure], list[Operation], bool]:
         """Go through a batch once, newest first, and on past whatever fails."""
         failures: list[Failure] = []
         unsettled: list[Operation] = []
@@ -245,7 +250,7 @@ class BranchResolver:
         return _NEEDS_A_PERSON.get(choice)
 
     def _judge(self, operation: Operation) -> Remedy:
-        seen, earlier = self.session.observe(operation), self.history.earlier(operation)
+        seen, earlier = self.session.observe(operation), self.log.earlier(operation)
         similar = [self.session.observe(other) for other in lookalikes(operation, seen, earlier)]
         unaided = remedy(operation, seen, lookalikes=similar)
         self._lost[operation.slot] = unaided in (Remedy.LOST, Remedy.DAMAGED)
@@ -265,7 +270,7 @@ class BranchResolver:
         """By digest, the first operation that displaced each content."""
         return {
             operation.before.sha256: operation
-            for operation in reversed(self.history.operations)
+            for operation in reversed(self.log.operations)
             if operation.action in (Action.REPLACE, Action.DELETE)
             and operation.before.sha256
             and operation.before.size

@@ -43,15 +43,15 @@ def now() -> int:
 
 def read(backend: Backend, id: str) -> tuple[Journal, BranchLog]:
     journal = backend.journal(id)
-    history = BranchLog(records.decode_records(journal.records))
-    if not lifecycle.is_possible(journal.verdicts, history):
+    log = BranchLog(records.decode_records(journal.records))
+    if not lifecycle.is_possible(journal.verdicts, log):
         raise JournalError("its decisions make no sense")
-    return journal, history
+    return journal, log
 
 
-def fate(journal: Journal, history: BranchLog) -> Fate:
+def fate(journal: Journal, log: BranchLog) -> Fate:
     """A copy is never resumed, or two stores would go on with one transaction's steps."""
-    return Fate.SETTLE if journal.copied else lifecycle.fate(journal.verdicts, history, now())
+    return Fate.SETTLE if journal.copied else lifecycle.fate(journal.verdicts, log, now())
 
 
 def claimant(backend: Backend, id: str) -> Claimant | None:
@@ -66,13 +66,13 @@ def claims(backend: Backend, id: str) -> list[Claim]:
     return []
 
 
-def stores_of(backend: Backend, history: BranchLog) -> list[str]:
+def stores_of(backend: Backend, log: BranchLog) -> list[str]:
     """The stores that a journal knows of, the lead first, if there are several."""
-    if follows := history.follows:
+    if follows := log.follows:
         # If this one has moved, nothing tells which of the locations was its own.
         known = backend.location in follows.others
         return [follows.lead, *(follows.others if known else [backend.location])]
-    return [backend.location, *(j.store for j in history.joined)] if history.joined else []
+    return [backend.location, *(j.store for j in log.joined)] if log.joined else []
 
 
 def describe(backend: Backend, claimant: Claimant) -> Pending:
@@ -80,17 +80,17 @@ def describe(backend: Backend, claimant: Claimant) -> Pending:
     if claimant.live:
         return Pending(id=id, state="active", paths=paths)
     try:
-        journal, history = read(backend, id)
+        journal, log = read(backend, id)
     except JournalError as error:
         return Pending(id=id, state="damaged", paths=paths, recovery=refusal(backend, id, error))
-    due = fate(journal, history)
+    due = fate(journal, log)
     state = _STATES.get(due) or _STATES[lifecycle.outcome(journal.verdicts)]
     recovery = None if due is Fate.WAIT else artifacts.load(id, backend)
     if recovery is not None and state == "interrupted":
         state = recovery.transaction_state
-    stores = stores_of(backend, history)
+    stores = stores_of(backend, log)
     # A cloned repository could carry a journal, and the module that it names.
-    steps = [] if journal.copied or state in ("committed", "detached") else addresses_in(history)
+    steps = [] if journal.copied or state in ("committed", "detached") else addresses_in(log)
     if recovery is None and (stores or steps):
         reason = "it spans several stores" if stores else "it ran custom steps"
         undecided: StuckState = "rollback-incomplete" if state == "interrupted" else "in-doubt"
@@ -104,13 +104,13 @@ def describe(backend: Backend, claimant: Claimant) -> Pending:
             stores or [backend.location], id, keep_current=contested, steps=steps
         )
         recovery = dataclasses.replace(recovery, command=repair, stores=tuple(stores))
-    changed = {op.path for op in history.operations if Kind.FILE in (op.before.kind, op.after.kind)}
+    changed = {op.path for op in log.operations if Kind.FILE in (op.before.kind, op.after.kind)}
     return Pending(
         id=id,
         state=state,
         paths=tuple(sorted(changed)) or paths,
         recovery=recovery,
-        expires=None if due is Fate.SETTLE else time_of(history.detachments[-1].record.expires),
+        expires=None if due is Fate.SETTLE else time_of(log.detachments[-1].record.expires),
     )
 
 

@@ -75,14 +75,14 @@ class Recoverer(OpenStore):
         """For a reader that may not recover, and must not take what a crash left for committed."""
         backend = self.backend
 
-        def suspects() -> list[Rival]:
+        def possibly_dead() -> list[Rival]:
             rivals = rivals_next_door(backend, backend.neighbours(wanted.directories - {""}))
             with contextlib.suppress(PrivateStateError):
                 rivals += rivals_at_home(backend, backend.claimants())
             folded = wanted.renamed(backend.fold)
             return [r for r in rivals if not is_live(r.claimant) and folded.contested(r.footprint)]
 
-        for claimant, _, neighbour in await look(suspects, at=self.backend.location):
+        for claimant, _, neighbour in await look(possibly_dead, at=self.backend.location):
             home = self.of(neighbour, writing=False) if neighbour else contextlib.nullcontext(self)
             async with home as store:
                 for pending in await store._describe([claimant], None):
@@ -170,29 +170,30 @@ class Recoverer(OpenStore):
         self,
         id: str,
         peers: Sequence[Recoverer] = (),
-        waiter: Monitor | None = None,
+        blocked: Monitor | None = None,
         *,
         abort: bool = False,
         resuming: bool = False,
     ) -> bool:
         """Settle a dead transaction that is in another's way.
 
-        False if someone else is at it, or if it is detached and not to ``abort``. A ``waiter``
-        that is not ``resuming`` it only needs its files, and gets them even if its cleanup fails.
+        False if someone else is at it, or if it is detached and not to ``abort``. ``blocked``
+        is the monitor of the one that ran into it. Unless that is ``resuming`` it, it only needs
+        the files, and gets them even if the cleanup fails.
         """
-        takeover = functools.partial(
+        adoption = functools.partial(
             Adoption, id=id, home=self, peers=peers, monitor=Monitor(id), abort=abort
         )
-        if (outcome := await takeover(waiter=waiter).run()) is None:
+        if (outcome := await adoption(blocked=blocked).run()) is None:
             return False
-        if outcome.untidy and waiter is not None and not resuming:
+        if outcome.untidy and blocked is not None and not resuming:
             claimant = await look(
                 lambda: journals.claimant(self.backend, id), at=self.backend.location
             )
             if claimant is None or not Footprint.of(claimant):
                 return True
             # Adopted afresh, because only the storage knows how far the cleanup got.
-            if (outcome := await takeover(tidying=False).run()) is None:
+            if (outcome := await adoption(tidying=False).run()) is None:
                 return False
         if outcome.recovery is not None and self.backend not in outcome.freed:
             raise RecoveryRequiredError(
@@ -246,7 +247,7 @@ async def _settle(
     for claimant, store in dead:
         if claimant.id in unresolved:
             continue
-        takeover = functools.partial(
+        adoption = functools.partial(
             Adoption,
             id=claimant.id,
             home=store,
@@ -256,7 +257,7 @@ async def _settle(
             named=id is not None,
             resolve=resolve,
         )
-        if (outcome := await _insist(takeover)) is None:
+        if (outcome := await _insist(adoption)) is None:
             continue
         kept += outcome.kept
         if outcome.recovery is not None or _is_unfinished(outcome):
@@ -276,12 +277,12 @@ async def _settle(
     )
 
 
-async def _insist(takeover: Callable[[], Adoption]) -> Outcome | None:
+async def _insist(adoption: Callable[[], Adoption]) -> Outcome | None:
     """Someone who only looks at a transaction can keep it from being adopted for a moment."""
     try:
         for pause in _PAUSES:
             await anyio.sleep(pause)
-            attempt = takeover()
+            attempt = adoption()
             if (outcome := await attempt.run()) or not await look(
                 attempt.is_due, at=attempt.home.backend.location
             ):

@@ -68,15 +68,17 @@ class Resolver:
     tidying: bool = True
 
     def __post_init__(self) -> None:
-        self._shares = [*filter(None, [self.lead]), *self.followers]
+        self._branches = [*filter(None, [self.lead]), *self.followers]
 
     async def run(self) -> Outcome:
         lead = self.lead
         if lead is not None:
-            await self._decide(lead, lambda: self._has_landed(lead.history.steps[-1]))
+            await self._decide(lead, lambda: self._has_landed(lead.log.steps[-1]))
         for follower in self.followers:
             await self._decide(follower, self._has_lead_committed)
-        await self._compensate([part for part in self._shares if part.verdict is Verdict.ABORT])
+        await self._compensate(
+            [branch for branch in self._branches if branch.verdict is Verdict.ABORT]
+        )
         for follower in self.followers:
             if follower.settled:
                 await self._io(follower, follower.clean_up if self.tidying else follower.free)
@@ -92,44 +94,44 @@ class Resolver:
         """
         lead = self.lead
         assert lead is not None
-        rest = lead.history.detachments[-1]
+        last = lead.log.detachments[-1]
 
         def write_off() -> None:
-            lead.forget(kept=rest.done, turn=rest.turn + 1)
-            lead.log(Rewound())
+            lead.forget(kept=last.done, turn=last.turn + 1)
+            lead.append(Rewound())
 
         # No abort shuts out a commit that the turn has sent, so only the wait can tell.
         await self._wait_for_late_writes(lead)
         journal = await self._io(lead, lambda: lead.backend.journal(self.id))
         if journal.verdicts or not journal.records:
             return False
-        await self._compensate([lead], kept=rest.done)
+        await self._compensate([lead], kept=last.done)
         if not lead.failures:
             await self._io(lead, write_off)
         return True
 
-    async def _io(self, part: BranchResolver, work: Callable[[], _T]) -> _T:
+    async def _io(self, branch: BranchResolver, work: Callable[[], _T]) -> _T:
         def locked() -> _T:
-            with part.lock:
+            with branch.lock:
                 return work()
 
-        return await self.shield.io(locked, at=part.backend.location)
+        return await self.shield.io(locked, at=branch.backend.location)
 
-    async def _decide(self, part: BranchResolver, ask: Callable[[], Awaitable[bool]]) -> None:
+    async def _decide(self, branch: BranchResolver, ask: Callable[[], Awaitable[bool]]) -> None:
         try:
-            if part.history.logged:
-                part.proposal = await self._io(part, lambda: part.decide(0, part.proposal))
-            verdict = part.proposal
+            if branch.log.logged:
+                branch.proposal = await self._io(branch, lambda: branch.decide(0, branch.proposal))
+            verdict = branch.proposal
             if verdict is Verdict.ASK:
-                landed = await ask() if part.landed is None else part.landed
+                landed = await ask() if branch.landed is None else branch.landed
                 answer = Verdict.COMMIT if landed else Verdict.ABORT
-                verdict = await self._io(part, lambda: part.decide(1, answer))
-            if verdict is Verdict.ABORT and part.history.resumable:
+                verdict = await self._io(branch, lambda: branch.decide(1, answer))
+            if verdict is Verdict.ABORT and branch.log.resumable:
                 # Half rolled back, it must not be taken for one that is only detached.
-                await self._io(part, lambda: part.log(Resumed()))
-            part.verdict = verdict
+                await self._io(branch, lambda: branch.append(Resumed()))
+            branch.verdict = verdict
         except Exception as error:
-            part.fail(artifacts.describe(error))
+            branch.fail(artifacts.describe(error))
 
     async def _has_lead_committed(self) -> bool:
         if self.lead is None or self.lead.verdict is None:
@@ -152,26 +154,26 @@ class Resolver:
         return bool(answer)
 
     async def _compensate(self, aborted: Sequence[BranchResolver], kept: int = 0) -> None:
-        ranked = [(part, *each) for part in aborted for each in part.history.to_undo(kept)]
+        ranked = [(branch, *each) for branch in aborted for each in branch.log.to_undo(kept)]
         ranked.sort(key=lambda each: each[1])
         names = {item.started.name for _, _, item in ranked if isinstance(item, StepRun)}
         if unknown := [n for n in names if not getattr(self.registry.get(n), "compensate", None)]:
-            for part in aborted:
+            for branch in aborted:
                 for name in sorted(unknown):
-                    part.fail(Failure(type="UnknownStep", message=_unknown(name), step=name))
+                    branch.fail(Failure(type="UnknownStep", message=_unknown(name), step=name))
             return
         # Also with nothing to undo: a first record that arrived later would outlive the claims.
-        for part in aborted:
-            await self._wait_for_late_writes(part)
-        for part, _, item in reversed(ranked):
+        for branch in aborted:
+            await self._wait_for_late_writes(branch)
+        for branch, _, item in reversed(ranked):
             if isinstance(item, Batch):
-                await self._io(part, functools.partial(part.undo_batch, item, self.monitor))
+                await self._io(branch, functools.partial(branch.undo_batch, item, self.monitor))
             else:
-                await self._undo_step(part, item)
+                await self._undo_step(branch, item)
 
-    async def _wait_for_late_writes(self, part: BranchResolver) -> None:
+    async def _wait_for_late_writes(self, branch: BranchResolver) -> None:
         """A write that arrived after its compensation would stay. Only a recoverer may leave."""
-        if not (seconds := await self._io(part, part.session.grace)):
+        if not (seconds := await self._io(branch, branch.session.grace)):
             return
         self.monitor.emit(Phase.WAITING, subject=self.id)
         if self.recovering:
@@ -180,7 +182,7 @@ class Resolver:
         else:
             await self.shield.thread(functools.partial(time.sleep, seconds))
 
-    async def _undo_step(self, part: BranchResolver, run: StepRun) -> None:
+    async def _undo_step(self, branch: BranchResolver, run: StepRun) -> None:
         name = run.started.name
         step = self.registry.get(name)
         assert step is not None and step.compensate is not None
@@ -196,21 +198,21 @@ class Resolver:
                 self.shield.absorb(error)
                 failure = artifacts.describe(error, step=name)
         else:
-            part.failures.append(failure)
+            branch.failures.append(failure)
             return
         record = StepCompensated(index=run.started.index)
-        part.history.add(record)
+        branch.log.add(record)
         with contextlib.suppress(Exception):
-            await self._io(part, lambda: part.log(record))
+            await self._io(branch, lambda: branch.append(record))
 
     async def _report(self) -> Outcome:
-        first, kept = self._shares[0], [item for part in self._shares for item in part.kept]
+        first, kept = self._branches[0], [item for branch in self._branches for item in branch.kept]
         committed = first.verdict is Verdict.COMMIT
-        leftover = next((part.leftover for part in self._shares if part.leftover), None)
-        stuck = [part for part in self._shares if not part.settled]
+        leftover = next((branch.leftover for branch in self._branches if branch.leftover), None)
+        stuck = [branch for branch in self._branches if not branch.settled]
         if not (stuck or self.absent):
             # Without a journal it changed nothing, or else had ended, and then perhaps committed.
-            known = committed or any(part.history.logged for part in self._shares)
+            known = committed or any(branch.log.logged for branch in self._branches)
             return Outcome(
                 committed=committed if known else None,
                 swept=not known,
@@ -218,14 +220,14 @@ class Resolver:
                 leftover=leftover,
                 untidy=leftover is not None,
             )
-        failures = [*dict.fromkeys(f for part in stuck for f in part.failures), *self.absent]
+        failures = [*dict.fromkeys(f for branch in stuck for f in branch.failures), *self.absent]
         if committed and not self.recovering:
             branch_resolver.warn_of_leftovers(self.id, failures[0].message)
             return Outcome(committed=True, kept=kept)
         aborted = (first.verdict or first.proposal) is Verdict.ABORT
         lead = None if committed else self.lead
-        steps = addresses_in(lead.history) if lead and not lead.copied else []
-        backend = (stuck or self._shares)[0].backend
+        steps = addresses_in(lead.log) if lead and not lead.copied else []
+        backend = (stuck or self._branches)[0].backend
         recovery = Recovery(
             format=artifacts.FORMAT,
             transaction_id=self.id,
@@ -239,7 +241,7 @@ class Resolver:
             ),
             failure=self.cause,
             rollback_failures=tuple(failures),
-            backups=tuple([b for part in stuck for b in await self._io(part, part.backups)]),
+            backups=tuple([b for branch in stuck for b in await self._io(branch, branch.backups)]),
             stores=tuple(self.stores),
         )
         recovery = await self.shield.io(
@@ -249,7 +251,11 @@ class Resolver:
         return Outcome(
             committed=committed,
             recovery=recovery,
-            freed=[part.backend for part in self._shares if part.settled and not part.leftover],
+            freed=[
+                branch.backend
+                for branch in self._branches
+                if branch.settled and not branch.leftover
+            ],
             kept=kept,
             untidy=leftover is not None,
         )

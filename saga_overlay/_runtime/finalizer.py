@@ -19,14 +19,14 @@ _watched: weakref.WeakValueDictionary[int, Finalizer] = weakref.WeakValueDiction
 
 
 class Finalizer:
-    """``end`` runs on the event loop that this is made on. If that is gone, ``forsake`` runs.
+    """``end`` runs on the event loop that this is made on. If that is gone, ``abandon`` runs.
 
-    ``forsake`` gets a thread of its own, and may block. Either may run twice, or after the other.
+    ``abandon`` gets a thread of its own, and may block. Either may run twice, or after the other.
     """
 
-    def __init__(self, end: Callable[[], Awaitable[None]], forsake: Callable[[], None]) -> None:
+    def __init__(self, end: Callable[[], Awaitable[None]], abandon: Callable[[], None]) -> None:
         self._end = end
-        self._forsake = forsake
+        self._abandon = abandon
         self._loop = interrupts.EventLoop()
         self._pid = os.getpid()
         self._unwatch: Callable[[], None] = lambda: None
@@ -66,14 +66,14 @@ class Finalizer:
         self.release()
 
     def _end_in_thread(self) -> None:
-        def forsake() -> None:
+        def abandon() -> None:
             with _logging_failure():
-                self._forsake()
+                self._abandon()
             self._over.set()
 
         if self._is_due():
             self._lost = True
-            interrupts.start_in_background(forsake)
+            interrupts.start_in_background(abandon)
 
     def _is_due(self) -> bool:
         return os.getpid() == self._pid and not (self._over.is_set() or sys.is_finalizing())

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from saga_overlay._model.errors import TransactionClosedError
+from saga_overlay._model.errors import InvalidInputError, TransactionClosedError
 from saga_overlay._runtime.blocks import forked
 from saga_overlay._runtime.monitor import logger
 
@@ -71,7 +71,10 @@ class LoopThread:
         if sys.is_finalizing():
             raise exiting()
         if self.is_current():
-            raise TransactionClosedError("this is the store's own thread; call it from another")
+            raise InvalidInputError(
+                "a blocking call from on_event or an async step would wait for itself; "
+                "make it from another thread"
+            )
 
     def start(
         self, work: Callable[[], Coroutine[Any, Any, None]], then: Callable[[], None]

@@ -28,7 +28,7 @@ class Monitor:
 
     def __init__(self, id: str, on_event: Callable[[Event], object] | None = None) -> None:
         self._id = id
-        self._on_event = on_event
+        self.on_event = on_event
         self._call = None if on_event is None else loop_caller()
         self._loop_thread = threading.get_ident()
         self._stopped = False
@@ -39,7 +39,7 @@ class Monitor:
 
     def fork(self) -> "Monitor":
         """A monitor for one call, which can be stopped without stopping the transaction."""
-        return Monitor(self._id, self._on_event)
+        return Monitor(self._id, self.on_event)
 
     def stop(self) -> None:
         self._stopped = True
@@ -85,7 +85,7 @@ class Monitor:
         def tick(more: int = 1, /) -> None:
             nonlocal done, due
             done += more
-            if more and self._on_event is not None and (done == total or time.monotonic() >= due):
+            if more and self.on_event is not None and (done == total or time.monotonic() >= due):
                 due = time.monotonic() + _SECONDS_BETWEEN_EVENTS
                 self.emit(phase, done, total)
             if stoppable and self._stopped:
@@ -110,9 +110,9 @@ class Monitor:
             yield item
 
     def _deliver(self, event: Event, shield: Shield | None) -> None:
-        assert self._on_event is not None
+        assert self.on_event is not None
         try:
-            self._on_event(event)
+            self.on_event(event)
         except Exception:
             logger.warning("transaction %s: on_event raised", self._id, exc_info=True)
         except BaseException as interrupt:

@@ -25,7 +25,7 @@ class Throttle:
         self._ended: anyio.Event | None = None
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def admit(self) -> AsyncIterator[None]:
         if self._waiting or len(self._running) >= _AT_ONCE:
             await self._room()
         self._running[token := object()] = anyio.current_time() + _BRIEF

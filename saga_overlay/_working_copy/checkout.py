@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
 
-from saga_overlay._changes.content import Joined, chunks, measure, open_local, require_file
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.content import Joined, chunks, measure, open_local
+from saga_overlay._changes.refusals import require_file
 from saga_overlay._changes.staged import Part, StagedFile
-from saga_overlay._commit.lock_manager import Branch
 from saga_overlay._model.errors import InvalidInputError, SagaError, StorageError
 from saga_overlay._model.paths import ancestors, check_path, is_within, join
 from saga_overlay._overlay.folder import walk
@@ -56,8 +57,8 @@ class Difference(NamedTuple):
 class Checkout:
     """The folder stands for the directory that holds ``top``, so a name beside that has a place."""
 
-    def __init__(self, branch: Branch, monitor: Monitor, folder: Path, top: str) -> None:
-        self._branch = branch
+    def __init__(self, changes: ChangeSet, monitor: Monitor, folder: Path, top: str) -> None:
+        self._changes = changes
         self._monitor = monitor
         self._folder = folder
         self._top = top
@@ -84,10 +85,10 @@ class Checkout:
             status = local.stat()
         self.given[path] = Item(Kind.DIRECTORY, status.st_mode & 0o777, status.st_ino)
 
-    def add_file(self, path: str, draft: StagedFile, mode: int | None) -> Entry:
+    def add_file(self, path: str, content: StagedFile, mode: int | None) -> Entry:
         """Copy a file whose stored metadata has ``mode``. Returns what its base was seen to be."""
-        opened = Kind.MISSING if draft.base is None else self._branch.backend.open(draft.base)
-        if isinstance(opened, Kind) and (opened is not Kind.MISSING or not draft.chain):
+        opened = Kind.MISSING if content.base is None else self._changes.backend.open(content.base)
+        if isinstance(opened, Kind) and (opened is not Kind.MISSING or not content.chain):
             require_file(path, opened)
         digest, seen = hashlib.sha256(), MISSING
         base = io.BytesIO() if isinstance(opened, Kind) else opened
@@ -105,13 +106,15 @@ class Checkout:
             pour(base, copy)
             if base is opened:
                 seen = Entry(kind=Kind.FILE, size=copy.tell(), sha256=digest.hexdigest())
-            if draft.chain:
-                parts = Joined(path, io.BytesIO(), 0, draft.parts(), self._branch.saga.open_slot)
+            if content.chain:
+                parts = Joined(
+                    path, io.BytesIO(), 0, content.parts(), self._changes.spooler.open_slot
+                )
                 pour(stack.enter_context(io.BufferedReader(parts)), copy)
-            elif self._branch.backend.local_root is not None:
+            elif self._changes.backend.local_root is not None:
                 times = os.fstat(base.fileno())
                 os.utime(copy.fileno(), ns=(times.st_atime_ns, times.st_mtime_ns))
-            os.fchmod(copy.fileno(), self._mode_to_be(draft, mode) & 0o777 | 0o400)
+            os.fchmod(copy.fileno(), self._mode_to_be(content, mode) & 0o777 | 0o400)
             self.given[path] = _file(os.fstat(copy.fileno()))._replace(sha256=digest.hexdigest())
         return seen
 
@@ -201,7 +204,7 @@ class Checkout:
         if not mode & stat.S_IRUSR:
             raise InvalidInputError(f"the mode of {path!r} must let the owner read; change it")
         with open_local(str(self.local(path)), follow=False) as file:
-            part = self._branch.saga.spooler.take(path, self._monitor.watch(chunks(file)))
+            part = self._changes.spooler.take(path, self._monitor.watch(chunks(file)))
         old = self.given.get(origin)
         if old is None or old.sha256 is None:
             # One with the usual mode gets what the storage gives a new file, or has for this one.
@@ -212,11 +215,11 @@ class Checkout:
         force = origin != path or item.inode != old.inode or not (old.mode or 0) & stat.S_IWUSR
         return Written(part, origin, None if mode == old.mode else mode, None, force)
 
-    def _mode_to_be(self, draft: StagedFile, stored: int | None) -> int:
-        mode = draft.mode or stored or self._plain_file & (draft.readers or 0o777)
-        if draft.executable is None:
+    def _mode_to_be(self, content: StagedFile, stored: int | None) -> int:
+        mode = content.mode or stored or self._plain_file & (content.readers or 0o777)
+        if content.executable is None:
             return mode
-        return mode | (mode & 0o444) >> 2 if draft.executable else mode & ~0o111
+        return mode | (mode & 0o444) >> 2 if content.executable else mode & ~0o111
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

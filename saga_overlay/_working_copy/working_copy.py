@@ -1,4 +1,4 @@
-"""A private copy of what a transaction sees, for code that needs real paths."""
+"""A private copy of what a change set shows, for code that needs real paths."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from saga_overlay._changes.change_set import View
-from saga_overlay._changes.staged import Blob, Staged, StagedFile, not_a_file
-from saga_overlay._commit.lock_manager import Branch
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._changes.staged import Blob, Staged, StagedFile
 from saga_overlay._model import limits
 from saga_overlay._model.errors import (
     ConflictError,
@@ -42,10 +42,9 @@ class WorkingCopy:
     Call :meth:`fill`, let other code work, call :meth:`stage`, and in any case :meth:`discard`.
     """
 
-    def __init__(self, branch: Branch, top: str, kind: Kind, *, replace: bool) -> None:
-        self._branch = branch
-        self._view = View(branch)
-        self._monitor = branch.monitor.fork()
+    def __init__(self, changes: ChangeSet, top: str, kind: Kind, *, replace: bool) -> None:
+        self._changes = changes
+        self._monitor = changes.base.monitor.fork()
         self._top = top
         self._kind = kind
         self._replace = replace
@@ -78,23 +77,20 @@ class WorkingCopy:
         difference = await self._respell(difference)
         await self._account_for_the_rest(difference.now)
         check_open()
-        workspace, given = self._branch.workspace, self._checkout.given
+        changes, given = self._changes, self._checkout.given
         gone = [
             path
             for path, item in given.items()
             if path not in difference.now or difference.now[path].kind is not item.kind
         ]
-        self._check_undisturbed(workspace.staged, [*gone, *difference.written])
-        # Many tasks may stage a file each, and one write needs no copy to be all or nothing.
-        lone = not gone and len(difference.now) == 1
-        staged = workspace.staged if lone else workspace.staged.copy()
-        self._stage_removals(staged, gone, difference.renamed)
-        self._stage_writes(staged, difference)
-        self._stage_empty_directories(staged, difference.now, gone)
-        for path, item in difference.now.items():
-            if item.kind is Kind.DIRECTORY and self._checkout.is_closed(item):
-                staged.modes[path] = (item.mode or 0) | 0o700
-        workspace.staged = staged
+        self._check_undisturbed(changes.staged, [*gone, *difference.written])
+        with changes.all_or_nothing() as staged:
+            self._stage_removals(staged, gone, difference.renamed)
+            self._stage_writes(staged, difference)
+            self._stage_empty_directories(staged, difference.now, gone)
+            for path, item in difference.now.items():
+                if item.kind is Kind.DIRECTORY and self._checkout.is_closed(item):
+                    staged.set_directory_mode(path, (item.mode or 0) | 0o700)
 
     async def discard(self) -> None:
         def remove() -> None:
@@ -108,18 +104,18 @@ class WorkingCopy:
             self._folder = scratch.make()
         except OSError as error:
             raise no_room(self._top, error) from error
-        self._checkout = Checkout(self._branch, self._monitor, self._folder, self._top)
+        self._checkout = Checkout(self._changes, self._monitor, self._folder, self._top)
 
     async def _fill_directory(self) -> None:
         top = self._top
-        kind = await self._view.kind(top) if top else Kind.DIRECTORY
+        kind = await self._changes.kind(top) if top else Kind.DIRECTORY
         if kind is Kind.FILE:
             raise InvalidInputError(f"{top!r} is a file; use stage_file, or delete it first")
         if kind is Kind.OTHER:
             raise not_a_file(top, kind)
         self._existed = kind is Kind.DIRECTORY
         files, directories = [], {top}
-        for path, kind in (await self._view.listing(top)).items():
+        for path, kind in (await self._changes.listing(top)).items():
             above = [parent for parent in ancestors(path) if is_within(parent, top)]
             directories.update(above)
             if kind is Kind.FILE:
@@ -130,8 +126,7 @@ class WorkingCopy:
                 self._occupied.update(above)
             else:
                 raise not_a_file(path, kind)
-        staged = self._branch.workspace.staged
-        self._note(path for path in staged.files if is_within(path, top))
+        self._note([top, *self._changes.staged.below(top)])
         if self._replace:
             self._checkout.given |= dict.fromkeys(directories, Item(Kind.DIRECTORY))
             self._checkout.given |= dict.fromkeys(files, Item(Kind.FILE))
@@ -140,7 +135,7 @@ class WorkingCopy:
 
     async def _fill_files(self, paths: list[str]) -> None:
         present = await self._present(paths)
-        staged = self._branch.workspace.staged
+        staged = self._changes.staged
         self._note(paths)
         # Another task may have staged one of them while this one looked at the next.
         kinds = {p: staged.kind(p) or (Kind.FILE if p in present else Kind.MISSING) for p in paths}
@@ -149,23 +144,23 @@ class WorkingCopy:
 
     async def _present(self, paths: list[str]) -> list[str]:
         """Those of these files that exist."""
-        kinds = {path: await self._view.kind(path) for path in paths}
+        kinds = {path: await self._changes.kind(path) for path in paths}
         for path, kind in kinds.items():
             if kind not in (Kind.FILE, Kind.MISSING):
                 raise not_a_file(path, kind)
         return [path for path, kind in kinds.items() if kind is Kind.FILE]
 
     def _note(self, paths: Iterable[str]) -> None:
-        files = self._branch.workspace.staged.files
+        files = self._changes.staged.files
         self._staged_files |= {path: files[path] for path in paths if path in files}
 
     async def _copy(self, files: list[str], directories: list[str]) -> None:
-        backend, checkout = self._branch.backend, self._checkout
+        backend, checkout = self._changes.backend, self._checkout
         contents = {path: self._staged_files.get(path) or StagedFile(base=path) for path in files}
-        made = self._branch.workspace.staged.made
-        like = {path: made.get(path, path) for path in directories}
-        like |= {path: draft.like or path for path, draft in contents.items()}
-        bases = {draft.base for draft in contents.values() if draft.base is not None}
+        origins = {path: self._changes.staged.origin(path) for path in directories}
+        like = {path: path if origin is None else origin for path, origin in origins.items()}
+        like |= {path: content.like or path for path, content in contents.items()}
+        bases = {content.base for content in contents.values() if content.base is not None}
 
         def work() -> list[Entry]:
             wanted = {*bases, *like.values()} - {""}
@@ -194,17 +189,17 @@ class WorkingCopy:
             with ThreadPoolExecutor(_DOWNLOADS, thread_name_prefix="saga-overlay-copy") as pool:
                 return list(pool.map(add, files))
 
-        seen = await self._branch.look(list(bases), work, self._monitor.stop)
-        for draft, entry in zip(contents.values(), seen, strict=True):
-            if draft.base is not None:
-                self._branch.workspace.reads.saw(draft.base, entry)
+        seen = await self._changes.base.look(list(bases), work, self._monitor.stop)
+        for content, entry in zip(contents.values(), seen, strict=True):
+            if content.base is not None:
+                self._changes.reads.saw(content.base, entry)
 
     def _check_size(self, files: Iterable[StagedFile], stored: dict[str, Entry]) -> None:
         count = 0
-        for draft in files:
+        for content in files:
             count += 1
-            self._size += 0 if draft.base is None else stored[draft.base].size
-            self._size += sum(len(p) if isinstance(p, bytes) else p.size for p in draft.parts())
+            self._size += 0 if content.base is None else stored[content.base].size
+            self._size += sum(len(p) if isinstance(p, bytes) else p.size for p in content.parts())
         if self._size > limits.COPY_BYTES or count > limits.FILES:
             raise InvalidInputError(
                 f"{self._top or '.'!r} is too large to copy: at most {limits.COPY_BYTES} bytes in "
@@ -220,10 +215,10 @@ class WorkingCopy:
 
     async def _respell(self, difference: Difference) -> Difference:
         """The copy may tell names apart that are one in the store."""
-        if self._branch.backend.fold is None:
+        if self._changes.backend.fold is None:
             return difference
         now, given = difference.now, self._checkout.given
-        spelt = await io(lambda: self._branch.spelling.of(now))
+        spelt = await io(lambda: self._changes.spelling.of(now))
         for path, other in spelt.items():
             if other != path and (other in now or (other in given and not self._replace)):
                 raise InvalidInputError(
@@ -249,12 +244,12 @@ class WorkingCopy:
         beside = [path for path in now if top and path != top and path.rpartition("/")[0] == parent]
         beside = [path for path in beside if path not in given and path not in replaced]
         for path in beside:
-            if await self._view.kind(path) is not Kind.MISSING:
+            if await self._changes.kind(path) is not Kind.MISSING:
                 raise InvalidInputError(
                     f"{path!r} exists, and was written beside {top!r} without its old content; "
                     "use stage_dir on the directory that holds both"
                 )
-        staged = self._branch.workspace.staged
+        staged = self._changes.staged
         self._note(path for path in beside if staged.kind(path) is Kind.MISSING)
         self._note(path for path in replaced if path != top)
 

@@ -1,5 +1,7 @@
 """The contract between the engine and a storage.
 
+For an object store, implement :class:`Adapter` alone. The rest is for storage of another kind.
+
 A :class:`Backend` reads files and finds transactions. A :class:`Session` is one transaction's
 private space: its claim, journal, decision and numbered *slots* for staged and displaced content.
 The engine decides what happens and in which order; a backend only carries it out.
@@ -33,8 +35,10 @@ from saga_overlay._model.paths import (
 )
 from saga_overlay._model.results import Capabilities, Kept
 from saga_overlay._model.shell import command_line
+from saga_overlay.backend._adapter import Adapter
 from saga_overlay.backend._backend import Backend, Keep, Neighbour, Retention, Skip, one_level
 from saga_overlay.backend._cancellation import Cancellation, cancellation
+from saga_overlay.backend._objects import UNMET, VACANT, Attributes, RequestError, Stat, Upload
 from saga_overlay.backend._pools import Pools
 from saga_overlay.backend._session import Session
 from saga_overlay.backend._temporary import temporary_file
@@ -64,8 +68,12 @@ __all__ = [
     "MISSING",
     "PATH_DEPTH",
     "STATE_DIRECTORY",
+    "UNMET",
+    "VACANT",
     "Action",
+    "Adapter",
     "Archive",
+    "Attributes",
     "Backend",
     "Cancellation",
     "Capabilities",
@@ -89,14 +97,17 @@ __all__ = [
     "Pools",
     "PrivateStateError",
     "RefusedError",
+    "RequestError",
     "Retention",
     "SagaError",
     "Session",
     "Skip",
     "Staging",
+    "Stat",
     "StorageError",
     "Tick",
     "UnsupportedError",
+    "Upload",
     "Verdict",
     "ancestors",
     "cancellation",

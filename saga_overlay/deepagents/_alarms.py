@@ -4,21 +4,20 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from saga_overlay._model.errors import RecoveryRequiredError
+from saga_overlay._model.errors import needs_recovery
 
 _listeners: ContextVar[tuple[list[BaseException], ...]] = ContextVar("listeners", default=())
 
 
-def needs_recovery(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(needs_recovery, error.exceptions))
-    return isinstance(error, RecoveryRequiredError)
-
-
-def sound(error: BaseException) -> None:
-    if needs_recovery(error):
-        for heard in _listeners.get():
+@contextlib.contextmanager
+def sounding() -> Iterator[None]:
+    """Tell those who are :func:`listening` of such an error, as it passes."""
+    try:
+        yield
+    except BaseException as error:
+        for heard in _listeners.get() if needs_recovery(error) else ():
             heard.append(error)
+        raise
 
 
 @contextlib.contextmanager

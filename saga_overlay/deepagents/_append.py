@@ -10,7 +10,6 @@ from dataclasses import replace
 from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._model.errors import ConflictError, SagaError
 from saga_overlay._model.paths import is_valid
-from saga_overlay._model.results import Phase
 from saga_overlay._runtime.interrupts import Shield, as_saga_error
 from saga_overlay.deepagents._site import Site
 
@@ -29,14 +28,13 @@ class Append:
         if (store := self._site.quiet_store()) is None or not is_valid(self._path):
             return False
         coordinator = Coordinator(store._context, wait_timeout=0, on_event=None)
-        coordinator.lead.workspace.staged.append(self._path, self._data)
+        coordinator.lead.changes.staged.append(self._path, self._data)
         if not self._site.lent.acquire(blocking=False):
             return False
         self._coordinator = coordinator
         try:
-            if self._stopped or not coordinator.commit_unless_busy():
+            if self._stopped or not coordinator.commit_if_free():
                 return False
-            coordinator.monitor.emit(Phase.COMMITTED)
         except Exception as error:
             self._error = as_saga_error(error)
             return False
@@ -52,13 +50,10 @@ class Append:
         error, terms = self._error, replace(self._site.terms(), undoable=False)
         if self._coordinator is not None:
             try:
-                committed = await self._coordinator.settle(error, shield := Shield())
+                await self._coordinator.resolve(error, Shield())
             finally:
                 self._site.lent.release()
-            if committed or error is not None:
-                self._coordinator.monitor.emit(Phase.COMMITTED if committed else Phase.ROLLED_BACK)
-            shield.reraise()
-            if committed:
+            if self._coordinator.result is not None:
                 return
         if error is not None:
             if not (isinstance(error, ConflictError) and error.retryable and terms.retries):

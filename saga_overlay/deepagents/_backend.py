@@ -18,18 +18,16 @@ from deepagents.backends.protocol import (
     WriteResult,
 )
 
-from saga_overlay import sync
+from saga_overlay._agents.scopes import receiver
 from saga_overlay._api.checks import check_transaction_options
 from saga_overlay._api.retries import Retries
-from saga_overlay._api.store import Target
-from saga_overlay._api.targets import StoreOptions
+from saga_overlay._api.targets import StoreOptions, Target
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import check_prefix, join
 from saga_overlay._model.results import Capabilities, Commit, OnEvent
 from saga_overlay.deepagents import _reads, _writes
-from saga_overlay.deepagents._grep import Search
+from saga_overlay.deepagents._grep import Grep
 from saga_overlay.deepagents._loop import acall, call
-from saga_overlay.deepagents._scope import receiver
 from saga_overlay.deepagents._site import ARTIFACTS, Site, Terms, scopes
 from saga_overlay.deepagents._turn import Turn
 
@@ -45,7 +43,7 @@ class SagaBackend(BackendProtocol):
 
     def __init__(
         self,
-        target: Target | sync.Store | BackendProtocol,
+        target: Target,
         *,
         artifacts_root: str | None = "/",
         max_file_size_mb: float = 10,
@@ -158,7 +156,7 @@ class SagaBackend(BackendProtocol):
         max_count: int | None = None,
         context_lines: int = 0,
     ) -> GrepResult:
-        search = Search(pattern, path, glob, max_count, context_lines, self._max_bytes)
+        search = Grep(pattern, path, glob, max_count, context_lines, self._max_bytes)
         return call(lambda: search.run(self._site))
 
     async def agrep(
@@ -170,7 +168,7 @@ class SagaBackend(BackendProtocol):
         max_count: int | None = None,
         context_lines: int = 0,
     ) -> GrepResult:
-        search = Search(pattern, path, glob, max_count, context_lines, self._max_bytes)
+        search = Grep(pattern, path, glob, max_count, context_lines, self._max_bytes)
         return await acall(lambda: search.run(self._site))
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
+from saga_overlay._agents.scopes import State, has_changes, replay
 from saga_overlay.deepagents import _alarms
 from saga_overlay.deepagents._checkpoints import Inquiry, ainquire, inquire, note_kept, waiting
 from saga_overlay.deepagents._graph import current_task, not_repeated, questions
 from saga_overlay.deepagents._landing import Part, land
 from saga_overlay.deepagents._loop import acall, call
-from saga_overlay.deepagents._scope import Scope, State, has_changes, replay
 from saga_overlay.deepagents._site import Site, Terms, scopes
 
 
@@ -21,7 +21,7 @@ class Block:
     def __init__(self, sites: Mapping[Site, Terms], alarms: Sequence[BaseException]) -> None:
         # In one order everywhere, since their scopes are locked in it.
         order = sorted(sites, key=lambda site: (site.location, id(site)))
-        self.scopes = {site: Scope(scopes.get().get(site)) for site in order}
+        self.scopes = {site: site.new_scope() for site in order}
         self._sites = sites
         self._alarms = alarms
         self._task = current_task()
@@ -64,7 +64,7 @@ class Block:
                     parts.append(Part(site, scope.outer, work, self._sites[site], done))
             await land(parts)
             for scope in self.scopes.values():
-                scope.state = State.DISCARDED if pause else State.KEPT
+                scope.end(State.DISCARDED if pause else State.KEPT)
 
 
 @contextlib.contextmanager
@@ -79,4 +79,4 @@ def block(sites: Mapping[Site, Terms]) -> Iterator[Block]:
             scopes.set(outer)
             for scope in opened.scopes.values():
                 if scope.state is State.OPEN:
-                    scope.state = State.DISCARDED
+                    scope.end(State.DISCARDED)

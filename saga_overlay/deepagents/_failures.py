@@ -11,6 +11,7 @@ from deepagents.backends.protocol import (
     PERMISSION_DENIED,
 )
 
+from saga_overlay._agents.paths import TraversalError
 from saga_overlay._model.errors import (
     InvalidInputError,
     RecoveryRequiredError,
@@ -19,7 +20,6 @@ from saga_overlay._model.errors import (
     TransactionClosedError,
     UnsupportedError,
 )
-from saga_overlay.deepagents._paths import TraversalError
 
 FAILURES: Final = (SagaError, OSError, UnicodeError)
 

@@ -10,9 +10,9 @@ from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Interrupt
 
+from saga_overlay._agents.operations import Read
+from saga_overlay._agents.scopes import Call
 from saga_overlay._model.paths import is_within
-from saga_overlay.deepagents._operations import Read
-from saga_overlay.deepagents._scope import Call
 
 #: The most times that one task is taken to ask a question.
 _QUESTIONS: Final = 100

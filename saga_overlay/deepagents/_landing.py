@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from saga_overlay._agents.operations import Delete, Operation, Write
+from saga_overlay._agents.scopes import Call, Scope, open_scopes, receiver
+from saga_overlay._agents.view import View
 from saga_overlay._api.files import Files
 from saga_overlay._api.transaction import Transaction, is_same
+from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay.deepagents._graph import current_task
-from saga_overlay.deepagents._layer import Layer
-from saga_overlay.deepagents._operations import Delete, Operation, Write
-from saga_overlay.deepagents._scope import Call, Scope, layers, open_scopes, receiver
 from saga_overlay.deepagents._site import Site, Terms, scopes
-from saga_overlay.deepagents._view import View
 
 
 @dataclass
@@ -22,8 +22,8 @@ class Part:
 
     site: Site
     scope: Scope | None
-    #: Makes them in a layer, the top one of a view, and returns the calls that made them.
-    work: Callable[[View, Layer], Awaitable[Sequence[Call]]]
+    #: Makes them in a view, and returns the calls that made them.
+    work: Callable[[View], Awaitable[Sequence[Call]]]
     terms: Terms
     #: A scope that has done the work already.
     done: Scope | None = None
@@ -34,8 +34,8 @@ async def change(site: Site, operation: Operation) -> object:
     is_artifact = not isinstance(operation, Delete) and all(map(site.is_artifact, operation.paths))
     is_stored = is_artifact and isinstance(operation, Write)
 
-    async def work(view: View, layer: Layer) -> list[Call]:
-        return [Call(operation, await operation.apply(view, layer), current_task(), is_stored)]
+    async def work(view: View) -> list[Call]:
+        return [Call(operation, await operation.apply(view), current_task(), is_stored)]
 
     part = Part(site, scopes.get().get(site), work, site.terms())
     (await site.store())._check("change a file")
@@ -44,7 +44,7 @@ async def change(site: Site, operation: Operation) -> object:
         return part.calls[0].result
     at_once = Part(site, None, work, replace(part.terms, undoable=False))
     inside = open_scopes(part.scope)
-    if all(scope.layer.find(path) is None for scope in inside for path in operation.paths):
+    if not any(scope.changes.staged.decides(path) for scope in inside for path in operation.paths):
         await land([at_once])
         return at_once.calls[0].result
     # What the turn has done to these paths would hide the artifact, and then replace it.
@@ -56,7 +56,7 @@ async def change(site: Site, operation: Operation) -> object:
 
 async def land(parts: Sequence[Part]) -> None:
     """All of them, or none. Those that go to a store are one transaction."""
-    handed: list[tuple[Scope, Layer, Part]] = []
+    handed: list[tuple[Scope, ChangeSet, Part]] = []
     stored: list[Part] = []
     async with contextlib.AsyncExitStack() as locks:
         for part in parts:
@@ -64,11 +64,11 @@ async def land(parts: Sequence[Part]) -> None:
                 stored.append(part)
             elif part.done is not None and part.done.is_on_top_of(into):
                 part.calls = part.done.calls
-                handed.append((into, part.done.layer, part))
+                handed.append((into, part.done.changes, part))
             else:
-                layer = Layer()
-                part.calls = await part.work(await part.site.view([*layers(into), layer]), layer)
-                handed.append((into, layer, part))
+                changes = await part.site.changes_over(into)
+                part.calls = await part.work(View(changes))
+                handed.append((into, changes, part))
         for into, _, _ in handed:
             receiver(into)  # It may have been rolled back meanwhile.
         try:
@@ -77,8 +77,8 @@ async def land(parts: Sequence[Part]) -> None:
         finally:
             # A cancellation can come out of a transaction that has committed.
             if not stored or stored[0].terms.result is not None:
-                for into, layer, part in handed:
-                    into.absorb(layer, part.calls)
+                for into, changes, part in handed:
+                    into.absorb(changes, part.calls)
 
 
 async def _lock_receiver(scope: Scope | None, locks: contextlib.AsyncExitStack) -> Scope | None:
@@ -90,15 +90,8 @@ async def _lock_receiver(scope: Scope | None, locks: contextlib.AsyncExitStack) 
 
 
 async def _stage(tx: Transaction, parts: Sequence[Part]) -> None:
-    staged: dict[Files, Layer] = {}
     for part in parts:
         store = await part.site.store()
         store._check("start a transaction")
         files: Files = tx if is_same(store._backend, tx._branch.backend) else await tx.join(store)
-        layer = staged.setdefault(files, Layer())
-        part.calls = await part.work(View(files._branch, [layer]), layer)
-    for files, layer in staged.items():
-        for path in sorted(layer.removed):
-            await files.delete(path, recursive=True, missing_ok=True)
-        for path, data in layer.files.items():
-            await files.write(path, data)
+        part.calls = await part.work(View(files._changes))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Coroutine
 from typing import Any, overload
 
@@ -42,5 +41,5 @@ def offload(
         return await tx.commit_with(link, args)
 
     if isinstance(store, sync.Store):
-        return store._call(functools.partial(store._store.run, work))
+        return store._bridge.call(store._inner.run, work)
     return store.run(work)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import errno
 import time
+from collections.abc import Mapping
 from typing import Final
 
 from deepagents.backends import utils
@@ -17,12 +18,13 @@ from deepagents.backends.protocol import (
     ReadResult,
 )
 
+from saga_overlay._agents import listings
+from saga_overlay._agents.paths import not_regular, os_error, resolve
+from saga_overlay._agents.text import with_line_feeds
+from saga_overlay._agents.view import Budget, Info
 from saga_overlay.backend import Kind
 from saga_overlay.deepagents._failures import FAILURES, code, for_the_model, is_missing
-from saga_overlay.deepagents._paths import not_regular, os_error, resolve
 from saga_overlay.deepagents._site import Site
-from saga_overlay.deepagents._text import with_line_feeds
-from saga_overlay.deepagents._view import Budget, View
 
 #: Less than the time after which the glob tool stops waiting.
 _GLOB_SECONDS: Final = 5.0
@@ -31,11 +33,9 @@ _GLOB_SECONDS: Final = 5.0
 async def ls(site: Site, given: str) -> LsResult:
     try:
         path, view = await site.spell(resolve(given)), await site.view()
-        if (kind := (await view.info(path)).kind) is not Kind.DIRECTORY:
-            problem = "path_not_found" if kind is Kind.MISSING else "not_a_directory"
-            return LsResult(error=f"Path '{given}': {problem}")
-        listing = await view.listing(path, deep=False)
-        return LsResult(entries=await _describe(view, listing))
+        return LsResult(entries=_entries(await listings.ls(view, path)))
+    except NotADirectoryError:
+        return LsResult(error=f"Path '{given}': not_a_directory")
     except FAILURES as error:
         if is_missing(error):
             return LsResult(error=f"Path '{given}': path_not_found")
@@ -50,14 +50,8 @@ async def glob(site: Site, pattern: str, given: str | None) -> GlobResult:
     budget = Budget(time.monotonic() + _GLOB_SECONDS)
     try:
         path, view = await site.spell(resolve(given or "/")), await site.view()
-        listing = await view.listing(path, deep=True, budget=budget)
-        found: dict[str, Kind] = {
-            name: kind
-            for name, kind in listing.items()
-            if kind is Kind.FILE and matches(name[len(path) :].lstrip("/"))
-        }
         return GlobResult(
-            matches=await _describe(view, found),
+            matches=_entries(await listings.glob(view, path, matches, budget)),
             truncated=budget.spent,
             truncation_reason="budget" if budget.spent else None,
         )
@@ -115,20 +109,12 @@ async def download(site: Site, givens: list[str]) -> list[FileDownloadResponse]:
     ]
 
 
-async def _describe(view: View, listing: dict[str, Kind]) -> list[FileInfo]:
-    """In remote storage a directory has nothing to tell, so it is not asked."""
-    wanted = (Kind.FILE, Kind.DIRECTORY) if view.is_local else (Kind.FILE,)
-    infos = await view.infos(path for path, kind in listing.items() if kind in wanted)
+def _entries(found: Mapping[str, Info]) -> list[FileInfo]:
     entries = []
-    for path, kind in listing.items():
-        info = infos.get(path)
-        if kind not in (Kind.FILE, Kind.DIRECTORY) or (info and info.kind is not kind):
-            continue
-        is_dir = kind is Kind.DIRECTORY
-        entry = FileInfo(
-            path=f"/{path}{'/' * is_dir}", is_dir=is_dir, size=info.size if info else 0
-        )
-        if info and info.modified:
+    for path, info in found.items():
+        is_dir = info.kind is Kind.DIRECTORY
+        entry = FileInfo(path=f"/{path}{'/' * is_dir}", is_dir=is_dir, size=info.size)
+        if info.modified:
             entry["modified_at"] = info.modified
         entries.append(entry)
     return sorted(entries, key=lambda entry: entry["path"])

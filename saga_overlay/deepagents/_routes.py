@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from deepagents.backends import BackendProtocol, CompositeBackend
 
+from saga_overlay._agents.paths import resolve
 from saga_overlay.deepagents._backend import SagaBackend
-from saga_overlay.deepagents._paths import resolve
 from saga_overlay.deepagents._site import ARTIFACTS, Site
 
 

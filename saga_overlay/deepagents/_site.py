@@ -8,33 +8,32 @@ import contextvars
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Final, TypeVar
 
 import anyio
-from deepagents.backends import BackendProtocol
 
 from saga_overlay import sync
+from saga_overlay._agents.operations import Read
+from saga_overlay._agents.scopes import Call, Scope, open_scopes
+from saga_overlay._agents.view import View, digest_of
 from saga_overlay._api.functions import open_store
-from saga_overlay._api.store import Store, Target
-from saga_overlay._api.targets import StoreOptions, local_path
+from saga_overlay._api.store import Store
+from saga_overlay._api.targets import StoreOptions, Target, local_path
 from saga_overlay._api.transaction import Transaction
-from saga_overlay._changes.spelling import Spelling
-from saga_overlay._commit.branch import new_id
-from saga_overlay._commit.lock_manager import Branch, LockManager
+from saga_overlay._changes.base import Base
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._commit.coordinator import new_id
 from saga_overlay._model.errors import TransactionClosedError
 from saga_overlay._model.paths import is_within
 from saga_overlay._model.results import Commit, OnEvent
-from saga_overlay._runtime.interrupts import io
-from saga_overlay.backend import Kind
+from saga_overlay._recovery.recovering_base import RecoveringBase
+from saga_overlay._runtime.monitor import Monitor
+from saga_overlay.backend import Backend, Kind
 from saga_overlay.deepagents._graph import current_task
-from saga_overlay.deepagents._layer import Layer
-from saga_overlay.deepagents._operations import Read
-from saga_overlay.deepagents._scope import Call, Scope, layers, open_scopes
-from saga_overlay.deepagents._view import Onlooker, View, digest_of
 
 _T = TypeVar("_T")
 
@@ -66,11 +65,11 @@ class Terms:
 class Site:
     """Its coroutines run on the loop of ``_loop``."""
 
-    def __init__(
-        self, target: Target | sync.Store | BackendProtocol, options: StoreOptions, terms: Terms
-    ) -> None:
+    _backend: Backend
+
+    def __init__(self, target: Target, options: StoreOptions, terms: Terms) -> None:
         if isinstance(target, sync.Store):
-            target = target._store
+            target = target._inner
         if (path := local_path(target)) is not None:
             target = path.expanduser().absolute()  # A forked child opens it again.
         self._target, self._options, self._terms = target, options, terms
@@ -99,7 +98,7 @@ class Site:
                 self._target._check()
             if self._store is None:
                 self._store = await self._open()
-                self.location = self._store.location
+                self.location, self._backend = self._store.location, self._store._backend
             return self._store
 
     async def close(self) -> None:
@@ -112,21 +111,28 @@ class Site:
                     await anyio.sleep(0.002)
             await self._exit.aclose()
 
-    async def view(self, over: Sequence[Layer] | None = None) -> View:
-        """Under the caller's layers, unless others are given."""
-        store = await self.store()
-        # It only ever looks, so it leaves nothing to end.
-        waiter = LockManager(new_id(), self._terms.wait_timeout, None)
-        over = layers(scopes.get().get(self)) if over is None else over
-        return View((Onlooker if store._read_only else Branch)(store._context, waiter), over)
+    async def view(self) -> View:
+        """The files as the caller's scopes have them."""
+        return View(await self.changes_over(next(iter(open_scopes(scopes.get().get(self))), None)))
+
+    async def changes_over(self, scope: Scope | None) -> ChangeSet:
+        """For one call. It sees the store afresh, and only looks, so it leaves nothing to end."""
+        store, id = await self.store(), new_id()
+        # A store that is read-only must not be written in order to recover.
+        base = Base(store._backend, Monitor(id))
+        if not store._read_only:
+            timeout = self._terms.wait_timeout
+            base = RecoveringBase(id, store._context.recoverer, base.monitor, timeout)
+        return ChangeSet(base) if scope is None else scope.changes.fork(base)
+
+    def new_scope(self) -> Scope:
+        """For any thread: one inside the caller's."""
+        return Scope(scopes.get().get(self), Base(self._backend, Monitor("")))
 
     async def spell(self, path: str, *, new: bool = False) -> str:
-        """The one spelling that the caller's layers have for a path."""
+        """The one spelling that the caller's scopes have for a path."""
         inside = open_scopes(scopes.get().get(self))
-        if not inside or (backend := (await self.store())._backend).fold is None:
-            return path
-        spelling = inside[-1].spelling = inside[-1].spelling or Spelling(backend)
-        return (await io(lambda: spelling.of([path], new=new)))[path]
+        return await inside[0].changes.spell(path, new=new) if inside else path
 
     async def read(self, view: View, path: str) -> bytes | Kind:
         """Content for the caller, whose later changes may then depend on it."""
@@ -136,7 +142,7 @@ class Site:
             call = Call(Read(path), digest_of(found), current_task())
             for scope in inside:
                 scope.calls.append(call)
-                if scope.layer.find(path) is not None:
+                if scope.changes.staged.decides(path):
                     break
         return found
 

@@ -11,9 +11,15 @@ from langchain_core.messages import ToolMessage
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
-from saga_overlay._model.errors import InvalidInputError, SagaError, TransactionClosedError, redact
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    SagaError,
+    TransactionClosedError,
+    needs_recovery,
+    redact,
+)
 from saga_overlay._runtime.monitor import logger
-from saga_overlay.deepagents import _alarms, _routes
+from saga_overlay.deepagents import _routes
 from saga_overlay.deepagents._block import Block, block
 from saga_overlay.deepagents._checkpoints import ainquire, inquire, resumed_graphs
 from saga_overlay.deepagents._failures import without_internals
@@ -108,7 +114,7 @@ def _fate(changes: Block, resumed: list[bool]) -> str | None:
 def _report(request: ToolCallRequest, error: Exception, fate: str | None) -> ToolMessage:
     """Tell the model, unless it is something that only the application can see to."""
     for_the_application = isinstance(error, TransactionClosedError)
-    if for_the_application or _alarms.needs_recovery(error) or is_invalid_resume(error):
+    if for_the_application or needs_recovery(error) or is_invalid_resume(error):
         raise error
     name = request.tool_call["name"]
     logger.warning("the tool %s failed, and the model is told so", name, exc_info=error)

@@ -9,10 +9,10 @@ from typing import Self, final
 
 from langgraph.errors import GraphBubbleUp
 
+from saga_overlay._agents.scopes import receiver
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.results import Commit
 from saga_overlay.deepagents._block import Block, block
-from saga_overlay.deepagents._scope import receiver
 from saga_overlay.deepagents._site import Site, Terms, scopes
 
 

@@ -4,33 +4,47 @@ from __future__ import annotations
 
 import errno
 import os
+from dataclasses import dataclass
 from typing import Final, cast
 
 from deepagents.backends.protocol import DeleteResult, EditResult, FileUploadResponse, WriteResult
+from deepagents.backends.utils import perform_string_replacement
 
-from saga_overlay._model.errors import InvalidInputError
-from saga_overlay.deepagents._failures import FAILURES, code, for_the_model, is_missing
-from saga_overlay.deepagents._landing import change
-from saga_overlay.deepagents._operations import (
+from saga_overlay._agents.operations import (
     BatchError,
     Delete,
     Edit,
     RefusalError,
-    StartArchive,
     Write,
 )
-from saga_overlay.deepagents._paths import resolve
+from saga_overlay._agents.paths import resolve
+from saga_overlay._agents.text import MismatchError
+from saga_overlay._agents.view import View
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay.deepagents._failures import FAILURES, code, for_the_model, is_missing
+from saga_overlay.deepagents._landing import change
 from saga_overlay.deepagents._site import Site
 
 _WITH_THE_REST: Final = "not uploaded, because another file of the batch was refused"
 _SECTION: Final = "## Summarized at "
 
 
+@dataclass(frozen=True)
+class _StartArchive(Write):
+    """deepagents' own summarizer makes this write when it finds no archive, or fails to read it."""
+
+    async def apply(self, view: View) -> None:
+        ((path, data),) = self.files
+        if isinstance(found := await view.content(path), bytes) and not data.startswith(found):
+            raise RefusalError("it would replace an archive's history; edit it, or delete it first")
+        await super().apply(view)
+
+
 async def write(site: Site, given: str, content: str) -> WriteResult:
     _require(str, content=content)
     try:
         path = await _to_create(site, given)
-        kind = StartArchive if content.startswith(_SECTION) and _is_archive(site, path) else Write
+        kind = _StartArchive if content.startswith(_SECTION) and _is_archive(site, path) else Write
         await change(site, kind([(path, content.encode())]))
     except (*FAILURES, RefusalError) as error:
         return WriteResult(error=f"Error writing file '{given}': {for_the_model(error)}")
@@ -41,8 +55,10 @@ async def edit(site: Site, given: str, old: str, new: str, everywhere: bool) -> 
     _require(str, old_string=old, new_string=new)
     try:
         count = await change(site, Edit(await site.spell(resolve(given)), old, new, everywhere))
-    except RefusalError as refusal:
-        return EditResult(error=str(refusal))
+    except MismatchError as error:
+        # The model gets the words that the stock backend has for it.
+        words = perform_string_replacement(error.text, error.old, new, everywhere)
+        return EditResult(error=str(words))
     except FAILURES as error:
         if is_missing(error):
             return EditResult(error=f"Error: File '{given}' not found")

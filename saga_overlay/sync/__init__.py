@@ -4,10 +4,18 @@ Each call runs the async one on an event loop in another thread, so there is onl
 Ctrl-C cancels the call, waits for it to end, and is raised after that.
 """
 
-from saga_overlay.sync._overlays import apply_overlay, freeze_overlay, overlay_digest, plan_overlay
-from saga_overlay.sync._store import Store, open_store, transaction
+from saga_overlay.sync._generated import (
+    Participant,
+    Store,
+    Transaction,
+    apply_overlay,
+    freeze_overlay,
+    open_store,
+    overlay_digest,
+    plan_overlay,
+    transaction,
+)
 from saga_overlay.sync._streams import Reader, Writer
-from saga_overlay.sync._transaction import Participant, Transaction
 
 __all__ = [
     "Participant",

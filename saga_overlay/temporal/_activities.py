@@ -90,8 +90,8 @@ class SagaActivities:
                     "run() was called inside run(); use the tx that you have"
                 )
             async with self._turn(ref) as tx:
-                detachments = tx._branch.saga.history.detachments
-                work = dict(rest.record.work for rest in detachments if rest.record.work)
+                detachments = tx._branch.log.detachments
+                work = dict(each.record.work for each in detachments if each.record.work)
                 if (result := work.get(name)) is None:
                     tx._lent = True
                     result = to_json(await _call(fn, tx), "the result of run()")

@@ -15,7 +15,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._commit.branch import new_id
+from saga_overlay._commit.coordinator import new_id
 from saga_overlay.backend import (
     MISSING,
     Action,
@@ -121,7 +121,7 @@ class Conformance:
             sync.open_store(backend) as lead,
             sync.open_store(tmp_path_factory.mktemp("o")) as other,
         ):
-            faulty = FaultyBackend(other._store._backend, Fault(1, call="decide", for_good=True))
+            faulty = FaultyBackend(other._inner._backend, Fault(1, call="decide", for_good=True))
             with lead.transaction() as tx:
                 tx.write("a", b"1")
                 tx.join(faulty).write("a", b"1")

@@ -215,7 +215,7 @@ def test_death_at_each_write(tmp_path, calls, what):
 def test_an_undo_finishes_a_commit_that_died_before_its_history(storage):
     storage.fill({"a": b"old"})
     with sync.open_store(storage.target) as store:
-        faulty = FaultyBackend(store._store._backend, Fault(call="finish"))
+        faulty = FaultyBackend(store._inner._backend, Fault(call="finish"))
         with sync.transaction(faulty, undoable=True) as tx:
             tx.write("a", b"new")
         assert store.history() == []
@@ -284,7 +284,7 @@ def test_gc_spares_the_history_that_is_being_undone(storage):
     storage.fill({"a": b"old"})
     with sync.open_store(storage.target) as store:
         done = commit(store, {"a": b"new"})
-        with sync.open_store(FaultyBackend(store._store._backend, collect)) as other:
+        with sync.open_store(FaultyBackend(store._inner._backend, collect)) as other:
             other.undo(done.id)
     assert storage.files() == {"a": b"old"}
 

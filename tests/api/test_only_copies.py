@@ -41,7 +41,7 @@ def commit(store, *, as_apply=True):
         with store.transaction(undoable=True) as tx:
             tx.write("a", tx.id)
     if as_apply:
-        History(store._store._backend).trim(tx.id)
+        History(store._inner._backend).trim(tx.id)
     return tx.id
 
 
@@ -98,7 +98,7 @@ def test_the_latest_applies_stay_when_the_clock_has_gone_back(store, clock):
 def test_its_own_entry_stays_even_if_ten_rivals_and_a_month_overtake_it(store, clock):
     own, _, *later = [commit(store) for _ in range(12)]
     clock(31)
-    History(store._store._backend).trim(own)
+    History(store._inner._backend).trim(own)
     assert ids(store) == [own, *later]
 
 

@@ -144,7 +144,7 @@ def test_a_transaction_that_ends_between_any_two_of_its_calls(storage, ending):
                     stack.close() if ending == "commit" else tx.rollback()
                 return proceed()
 
-            with sync.open_store(FaultyBackend(store._store._backend, end_it)) as reader:
+            with sync.open_store(FaultyBackend(store._inner._backend, end_it)) as reader:
                 files = reader.snapshot(str(n))
         assert files in ([old, new] if ending == "commit" else [old])
         if next(counter) <= n:
@@ -178,7 +178,7 @@ def test_a_file_that_both_looks_miss_is_not_left_out(storage, second):
     storage.fill({"s/a": b"a", "s/b": b"b"})
     with sync.open_store(storage.target) as store, contextlib.ExitStack() as stack:
         first, done = delete(), []
-        with sync.open_store(FaultyBackend(store._store._backend, interfere)) as reader:
+        with sync.open_store(FaultyBackend(store._inner._backend, interfere)) as reader:
             assert reader.snapshot("s") == {
                 "s/a": b"a",
                 "s/c" if second == "moved" else "s/b": b"b",

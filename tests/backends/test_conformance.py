@@ -1,4 +1,6 @@
 import contextlib
+import runpy
+from pathlib import Path
 
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
@@ -6,7 +8,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from saga_overlay._recovery import branch_resolver
 from saga_overlay.backend import OpenOptions
-from saga_overlay.testing import Conformance
+from saga_overlay.testing import AdapterConformance, Conformance
 from saga_overlay_backends.fsspec import open_backend
 from saga_overlay_backends.local import LocalBackend
 from saga_overlay_backends.memory import MemoryBackend
@@ -55,3 +57,15 @@ class TestServers(Conformance):
             yield backend
         if not backend.claimants():
             assert [name for name in storage.leftovers() if not name.startswith("kept/")] == []
+
+
+@pytest.mark.variants(quick=0, slow=1)
+class TestAdapter(AdapterConformance):
+    """The example in the manual."""
+
+    def sweep(self):
+        return points(densely=4)
+
+    def make_adapter(self, tmp_path):
+        example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/sqlite_adapter.py"))
+        return example["SQLiteAdapter"](tmp_path / "bucket.db")

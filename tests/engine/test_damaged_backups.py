@@ -65,7 +65,7 @@ def spoil(place, how):
 def abandon(target, work):
     """Leave a published transaction whose owner could do nothing more."""
     with sync.open_store(target) as store:
-        faulty = FaultyBackend(store._store._backend)
+        faulty = FaultyBackend(store._inner._backend)
         with contextlib.suppress(so.RollbackError), sync.transaction(faulty) as tx:
             work(tx)
             tx.publish()

@@ -30,7 +30,7 @@ def write(store, data, **options):
 def test_later_writes_land_and_outlast_the_cleanup(storage, commits):
     storage.fill({"a": b"old", "b": b"old"})
     with sync.open_store(storage.target) as store:
-        with sync.open_store(FaultyBackend(store._store._backend, never_finishing)) as faulty:
+        with sync.open_store(FaultyBackend(store._inner._backend, never_finishing)) as faulty:
             with faulty.transaction(undoable=True) as tx:
                 tx.write("a", b"first")
                 tx.write("b", b"first")

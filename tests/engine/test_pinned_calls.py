@@ -111,7 +111,7 @@ def a_working_copy(store, other):
 
 
 def recover_on_reading(store, other):
-    crashing = FaultyBackend(store._store._backend, Fault(call="verify", for_good=True))
+    crashing = FaultyBackend(store._inner._backend, Fault(call="verify", for_good=True))
     with pytest.raises(so.RollbackError), sync.transaction(crashing) as tx:
         tx.write("a", b"new")
     with store.transaction() as tx:

@@ -45,7 +45,7 @@ async def turn(target, id, change, **options):
     async with so.open_store(target, **options) as store:
         async with store._resume(id, 60, None, revocable=True, patient=True) as tx:
             work = (change.__name__, "null")
-            if work not in [rest.record.work for rest in tx._branch.saga.history.detachments]:
+            if work not in [each.record.work for each in tx._branch.log.detachments]:
                 await change(tx)
             await tx._detach(600, work)
 

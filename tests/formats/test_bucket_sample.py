@@ -14,7 +14,7 @@ SAMPLE = json.loads((Path(__file__).with_name("2") / "bucket.json").read_text())
 def test_it_opens(bucket, proxy):
     bucket.fill({name: base64.b64decode(text) for name, text in SAMPLE["files"].items()})
     with bucket.open(proxy) as store:
-        backend = store._store._backend
+        backend = store._inner._backend
         assert len(backend.inspect([f"s/{n}" for n in "abcdefgh"], digest=True)) == 8
         assert store.stat("s/b").size == 1
         assert not [r for r in proxy.log if r.method == "GET" and r.path.endswith("/s/c")]

@@ -35,7 +35,7 @@ def test_journals_with_addresses_and_other_stores(roots):
         sync.open_store(roots[2]) as z,
     ):
         [pending] = x.pending()
-        lead, follower = (journals.read(s._store._backend, pending.id)[1] for s in (x, y))
+        lead, follower = (journals.read(s._inner._backend, pending.id)[1] for s in (x, y))
         assert addresses_in(lead) == ["booking:book"]
         assert follower.follows.others == ("/tmp/hints/y", "/tmp/hints/z")
         assert x.recover(stores=[y, z]).rolled_back == (pending.id,)

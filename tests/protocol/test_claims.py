@@ -1,7 +1,7 @@
 import pytest
 
 from saga_overlay._protocol import records
-from saga_overlay._protocol.claims import Footprint, Move, Rival, find_obstacle
+from saga_overlay._protocol.claims import Footprint, Reaction, Rival, find_obstacle
 from saga_overlay.backend import Claimant
 
 
@@ -43,7 +43,7 @@ def test_the_dead_are_recovered_the_older_yielded_to_and_the_younger_waited_for(
         claimant("7", writes=["a"]),
     ]
     moves = [find_obstacle("5", Footprint(reads=["a"]), others[n:]).move for n in range(3)]
-    assert moves == [Move.RECOVER, Move.YIELD, Move.WAIT]
+    assert moves == [Reaction.RECOVER, Reaction.YIELD, Reaction.WAIT]
 
 
 @pytest.mark.parametrize("claims", [None, [b"not json"], [b'{"format":2}']])

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from saga_overlay_backends.fsspec._drivers.base import UNMET, VACANT, RequestError, Stat
+from saga_overlay.backend import UNMET, VACANT, RequestError, Stat
 
 #: Past this size a file is backed up by a copy, and appended to by an upload in parts.
 LARGE = 64

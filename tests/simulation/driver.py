@@ -3,9 +3,9 @@
 import functools
 from types import SimpleNamespace
 
-from saga_overlay.backend import OpenOptions
+from saga_overlay.backend import OpenOptions, Upload
 from saga_overlay_backends.fsspec._backend import FsspecBackend
-from saga_overlay_backends.fsspec._drivers.base import BucketDriver, Upload
+from saga_overlay_backends.fsspec._drivers.base import BucketDriver
 from saga_overlay_backends.fsspec._remote import Remote
 from tests.simulation.bucket import LARGE, Bucket
 from tests.simulation.kernel import Process, World

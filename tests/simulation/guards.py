@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from saga_overlay._commit.branch import Saga
+from saga_overlay._commit.claims import Claims
 from saga_overlay_backends.fsspec._remote import Remote
 from saga_overlay_backends.fsspec._session import RemoteSession
 from saga_overlay_backends.fsspec._state import DATA, is_backup
@@ -36,17 +36,17 @@ def _forget_the_write(original, writer, write_status):
     writer.quiet_at = 0.0
 
 
-@_guard("lasting-abort", RemoteSession, "_sweep")
+@_guard("lasting-abort", RemoteSession, "_delete_objects")
 def _delete_every_verdict(original, session, *args, **kwargs):
     original(session, *args, **kwargs)
     session._remote.discard([session._state.verdict(0)])
 
 
-@_guard("claim-rule", Saga, "acquire")
-def _look_before_claiming(original, saga, wanted, **kwargs):
-    obstacle = saga._look(wanted - saga._held)
-    with mock.patch.object(saga, "_look", lambda _: obstacle):
-        return original(saga, wanted, **kwargs)
+@_guard("claim-rule", Claims, "acquire")
+def _look_before_claiming(original, claims, wanted, **kwargs):
+    obstacle = claims._look(claims.held.uncovered(wanted))
+    with mock.patch.object(claims, "_look", lambda _: obstacle):
+        return original(claims, wanted, **kwargs)
 
 
 @_guard("verdict-deleted-last", RemoteSession, "finish")

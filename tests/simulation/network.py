@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from saga_overlay.backend import RequestError
 from saga_overlay_backends.fsspec import _lease, _retries
 from saga_overlay_backends.fsspec._drivers import wire
-from saga_overlay_backends.fsspec._drivers.base import RequestError
 
 #: What can befall a request. Several may befall the same one.
 KINDS = {

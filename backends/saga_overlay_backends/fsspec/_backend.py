@@ -36,6 +36,7 @@ from saga_overlay_backends.fsspec import _probe
 from saga_overlay_backends.fsspec._backups import is_unchanged, unpack
 from saga_overlay_backends.fsspec._capture import Capture
 from saga_overlay_backends.fsspec._lease import Lease
+from saga_overlay_backends.fsspec._life import Role
 from saga_overlay_backends.fsspec._marks import marks
 from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._neighbours import Neighbourhood
@@ -158,7 +159,7 @@ class FsspecBackend(Backend):
 
     def begin(self, id: str) -> Session:
         state = self._state(id)
-        return RemoteSession(state, self._reader, Lease(state), adopted=False)
+        return RemoteSession(state, self._reader, Lease(state), Role.FOUNDER)
 
     def claimants(self, *, besides: str | None = None) -> list[Claimant]:
         return [holder.claimant for holder in self._watch.look(besides=besides)]
@@ -181,7 +182,7 @@ class FsspecBackend(Backend):
         lease = Lease(state, has_zombie=lease_state.has_zombie or not lease_state.released)
         if (others := lease.take(max(last.epoch, 0) + 1)) is None:
             return None
-        session = RemoteSession(state, self._reader, lease, adopted=True)
+        session = RemoteSession(state, self._reader, lease, Role.RECOVERER)
         session.allow_for_late_writes(last.quiet_at)
         # One that waits for a person is adopted by everyone who runs into it.
         with contextlib.suppress(SagaError):

@@ -12,9 +12,9 @@ from typing import Final
 
 import msgspec
 
-from saga_overlay.backend import Tick
+from saga_overlay.backend import Attributes, Stat, Tick
 from saga_overlay_backends.fsspec._content import Content, Stored
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, Attributes, Stat
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._memo import Saved
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import msgspec
 
 from saga_overlay.backend import (
+    VACANT,
     Action,
+    Attributes,
     ConflictError,
     ConflictReason,
     Entry,
@@ -19,10 +21,11 @@ from saga_overlay.backend import (
     Observation,
     Operation,
     SagaError,
+    Stat,
     StorageError,
 )
 from saga_overlay_backends.fsspec._content import Stored
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, VACANT, Attributes, Stat
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._executables import is_marked
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved

@@ -12,12 +12,12 @@ from saga_overlay.backend import (
     Keep,
     Kind,
     Skip,
+    Stat,
     ancestors,
     is_valid,
     no_tick,
     temporary_file,
 )
-from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._memo import NONCE
 from saga_overlay_backends.fsspec._reads import Reader, Seen
 from saga_overlay_backends.fsspec._remote import SMALL, Remote

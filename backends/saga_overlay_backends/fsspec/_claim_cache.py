@@ -15,9 +15,8 @@ from typing import Final, TypeAlias
 
 import msgspec
 
-from saga_overlay.backend import JournalError, SagaError
+from saga_overlay.backend import JournalError, SagaError, Stat
 from saga_overlay_backends.fsspec._cache import Cache
-from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._remote import Remote
 from saga_overlay_backends.fsspec._state import OPEN, Header, State
 

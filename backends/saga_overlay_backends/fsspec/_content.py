@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
-from saga_overlay.backend import ConflictError, ConflictReason, StorageError, temporary_file
-from saga_overlay_backends.fsspec._drivers.base import Stat
+from saga_overlay.backend import ConflictError, ConflictReason, Stat, StorageError, temporary_file
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 
 if TYPE_CHECKING:

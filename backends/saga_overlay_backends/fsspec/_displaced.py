@@ -9,10 +9,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from saga_overlay.backend import STATE_DIRECTORY, Kept, Kind, Operation
+from saga_overlay.backend import STATE_DIRECTORY, VACANT, Kept, Kind, Operation
 from saga_overlay_backends.fsspec._content import Stored
 from saga_overlay_backends.fsspec._drivers import wire
-from saga_overlay_backends.fsspec._drivers.base import VACANT
 from saga_overlay_backends.fsspec._remote import Fence
 from saga_overlay_backends.fsspec._state import DATA, State, unguessable
 

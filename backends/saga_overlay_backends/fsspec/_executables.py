@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Final
 
-from saga_overlay.backend import Executable, Staging
-from saga_overlay_backends.fsspec._drivers.base import Attributes, Stat
+from saga_overlay.backend import Attributes, Executable, Staging, Stat
 
 _KEY: Final = "sagaexecutable"
 _MEANINGS: Final[dict[str, Executable]] = {"yes": True, "no": False}

@@ -10,18 +10,21 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from saga_overlay.backend import (
+    VACANT,
     Action,
+    Attributes,
     ConflictError,
     ConflictReason,
     Kind,
     Operation,
     Staging,
+    Stat,
     Tick,
     UnsupportedError,
     waves,
 )
 from saga_overlay_backends.fsspec._content import Content, Spool, Stored, cut, md5_of
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, VACANT, Attributes, Stat
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge

@@ -13,9 +13,8 @@ from typing import Annotated, Final
 import msgspec
 from msgspec import Meta, Struct
 
-from saga_overlay.backend import STATE_DIRECTORY, Executable
+from saga_overlay.backend import STATE_DIRECTORY, Executable, Stat
 from saga_overlay_backends.fsspec._cache import Cache
-from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._executables import bit_of
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 from saga_overlay_backends.fsspec._retries import now

@@ -17,9 +17,9 @@ from typing import Annotated, Final
 import msgspec
 from msgspec import Meta, Struct
 
-from saga_overlay.backend import SagaError, StorageError
+from saga_overlay.backend import RequestError, SagaError, StorageError
 from saga_overlay_backends.fsspec._drivers import wire
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, RequestError
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._remote import UnmetError
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import OPEN, State, parse_name

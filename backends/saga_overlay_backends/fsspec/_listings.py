@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Final
 
-from saga_overlay.backend import Kind, ancestors, is_reserved, is_valid, is_within, one_level
-from saga_overlay_backends.fsspec._drivers.base import Skip, Stat
+from saga_overlay.backend import Kind, Stat, ancestors, is_reserved, is_valid, is_within, one_level
+from saga_overlay_backends.fsspec._drivers.base import Skip
 from saga_overlay_backends.fsspec._remote import Remote
 
 #: From this many paths on, a listing is tried in place of a request for each.

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from saga_overlay.backend import JournalError, Operation
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, Attributes, Stat
+from saga_overlay.backend import Attributes, JournalError, Operation, Stat
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 
 #: The key of user metadata that says which operation wrote an object.
 NONCE: Final = "saganonce"

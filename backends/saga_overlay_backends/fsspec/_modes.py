@@ -6,8 +6,8 @@ import errno
 import functools
 import os
 
-from saga_overlay.backend import STATE_DIRECTORY, Staging, StorageError, ancestors
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, Attributes
+from saga_overlay.backend import STATE_DIRECTORY, Attributes, Staging, StorageError, ancestors
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._drivers.generic import Generic, owners
 from saga_overlay_backends.fsspec._remote import Remote
 

@@ -12,8 +12,16 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, SagaError, StorageError
-from saga_overlay_backends.fsspec._drivers.base import VACANT, Attributes, Stat, Upload
+from saga_overlay.backend import (
+    STATE_DIRECTORY,
+    VACANT,
+    Attributes,
+    InvalidInputError,
+    SagaError,
+    Stat,
+    StorageError,
+    Upload,
+)
 from saga_overlay_backends.fsspec._memo import NONCE
 from saga_overlay_backends.fsspec._remote import (
     Features,

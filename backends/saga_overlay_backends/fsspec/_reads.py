@@ -17,11 +17,11 @@ from saga_overlay.backend import (
     ConflictError,
     Entry,
     Kind,
+    Stat,
     Tick,
     temporary_file,
 )
 from saga_overlay_backends.fsspec._content import Stored
-from saga_overlay_backends.fsspec._drivers.base import Stat
 from saga_overlay_backends.fsspec._index import Index
 from saga_overlay_backends.fsspec._listings import IMPLIED, MANY, Listings
 from saga_overlay_backends.fsspec._remote import SMALL, Remote

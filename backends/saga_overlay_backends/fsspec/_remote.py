@@ -11,18 +11,17 @@ from typing import Final, Protocol, TypeVar
 
 from msgspec import Struct
 
-from saga_overlay.backend import InvalidInputError, NotFoundError, RefusedError, StorageError
-from saga_overlay_backends.fsspec._drivers import wire
-from saga_overlay_backends.fsspec._drivers.base import (
-    BAD_INPUT,
-    NO_BUCKET,
-    REFUSED,
+from saga_overlay.backend import (
     UNMET,
-    Driver,
+    InvalidInputError,
+    NotFoundError,
+    RefusedError,
     RequestError,
-    Skip,
     Stat,
+    StorageError,
 )
+from saga_overlay_backends.fsspec._drivers import wire
+from saga_overlay_backends.fsspec._drivers.base import BAD_INPUT, NO_BUCKET, REFUSED, Driver, Skip
 from saga_overlay_backends.fsspec._pool import fan_out
 from saga_overlay_backends.fsspec._retries import Link, now
 
@@ -234,7 +233,9 @@ class Remote:
             status = failure.status
             # A reply can break off after its head, while the server is still at work.
             cut_off = status is None and 0 < attempt.sent == attempt.answered
-            write_status.in_flight += cut_off or (not attempt.watched and status in (502, 504))
+            # If nothing watched it leave, it may be on its way whenever no answer came.
+            unanswered = status in (None, *wire.GATEWAY_FAILURES) and failure.transient
+            write_status.in_flight += cut_off or (unanswered and not attempt.watched)
             broke = (status or 0) >= 500
             doubtful = write_status.effect or bool(write_status.in_flight) or broke or status == 409
             if doubtful or status == UNMET:

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
-from saga_overlay.backend import cancellation
-from saga_overlay_backends.fsspec._drivers.base import RequestError
+from saga_overlay.backend import RequestError, cancellation
 from saga_overlay_backends.fsspec._drivers.wire import HeldBackError
 
 _T = TypeVar("_T")

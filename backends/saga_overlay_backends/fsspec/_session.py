@@ -16,7 +16,6 @@ from saga_overlay.backend import (
     Kept,
     Observation,
     Operation,
-    RefusedError,
     SagaError,
     Session,
     Staging,
@@ -30,6 +29,7 @@ from saga_overlay_backends.fsspec._content import Spool
 from saga_overlay_backends.fsspec._forward import Forward
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
+from saga_overlay_backends.fsspec._life import Change, Role, Stage, after
 from saga_overlay_backends.fsspec._marks import Marker
 from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader
@@ -45,6 +45,7 @@ from saga_overlay_backends.fsspec._state import (
     is_backup,
     parse_name,
 )
+from saga_overlay_backends.fsspec._verdicts import Verdicts
 from saga_overlay_backends.fsspec._writer import Writer
 
 #: For how many leases an owner that was taken over waits for its successor to finish.
@@ -52,14 +53,15 @@ _PATIENCE: Final = 4
 
 
 class RemoteSession(Session):
-    def __init__(self, state: State, reader: Reader, lease: Lease, *, adopted: bool) -> None:
+    """Its role and its stages are in ``_life``."""
+
+    def __init__(self, state: State, reader: Reader, lease: Lease, role: Role) -> None:
         self._state = state
         self._remote = state.remote
         self._lease = lease
-        #: It had other holders before, whose objects only a listing shows.
-        self._adopted = adopted
-        #: It goes forward, and knows what became of each write.
-        self._owner = False
+        self._role = role
+        self._stage = Stage.LEASED if role.has_adopted else Stage.NEW
+        self._verdicts = Verdicts(state, lease)
         self._spool = Spool()
         self._writer = Writer(state, lease)
         self._backups = Backups(self._writer, lease.first_number)
@@ -71,29 +73,18 @@ class RemoteSession(Session):
         #: The keys that it has written, or tried to.
         self._claims: list[str] = []
         self._records: list[str] = []
-        #: A claim of its own is known to be in the store.
-        self._claimed = False
         #: Claims of which a copy may yet arrive, after they were withdrawn.
         self._late_claims: list[str] = []
-        self._next_record: int | None = None if adopted else 0
-        self._proposals: dict[int, tuple[Verdict, bytes, WriteStatus]] = {}
-        self._verdicts: dict[int, Verdict] = {}
-        self._ended = False
+        self._next_record: int | None = None if role.has_adopted else 0
         self._detached_until = 0
-        self._marked = False
-        self._succeeded: bool | None = None
+        self._has_marked_kept = False
         self._succession = threading.Lock()
-        if not adopted:
-            self.resume(())
+        if role.is_owner:
+            self._go_forward(())
 
     def resume(self, operations: Sequence[Operation]) -> None:
-        self._owner = True
-        self._lease.is_taken_over = self._has_foreign_verdict
-        self._lease.after_renewal = self._remove_late_claims
-        self._forward.remember(operations)
-        self._judge.writes.update(
-            (operation.slot, WriteStatus(effect=True)) for operation in operations
-        )
+        self._role = Role.RESUMER
+        self._go_forward(operations)
 
     @property
     def has_zombie(self) -> bool:
@@ -110,21 +101,21 @@ class RemoteSession(Session):
         self._claims.append(key := state.claim(next(self._claim_numbers)))
         lease.claims[key] = record
         try:
-            if lease.keys:
+            if self._stage is not Stage.NEW:
                 state.put(key, state.wrap(key, record), fence=lease, write_status=write_status)
             else:
-                lease.begin(
+                self._begin(
                     lambda: state.put(key, state.wrap(key, record), write_status=write_status)
                 )
         finally:
             if write_status.in_flight:
                 self._late_claims.append(key)
-        self._claimed = True
+        self._move(Change.CLAIM)
         if len(self._claims) == 1:
             self._forward.claimed_at = now()
 
     def withdraw(self) -> None:
-        self._claimed = False
+        self._move(Change.WITHDRAW)
         self._remote.discard(self._claims)
         self._claims = []
 
@@ -157,35 +148,11 @@ class RemoteSession(Session):
             self._forward.verify(operations)
         finally:
             # What was read under the claims counts only if they have held all along.
-            if self._lease.keys:
+            if self._stage is not Stage.NEW:
                 self._lease.ensure()
 
     def decide(self, round: int, verdict: Verdict) -> Verdict:
-        if round in self._verdicts:
-            return self._verdicts[round]
-        earlier = self._proposals.get(round)
-        unsent = earlier is None or not earlier[2].effect
-        # Only an owner can commit, so the rollback of the first one needs no write.
-        if verdict is Verdict.ABORT and round == 0 and unsent and not self._adopted:
-            return verdict
-        key = self._state.verdict(round)
-        if earlier is None or earlier[0] is not verdict:
-            self._proposals[round] = verdict, self._state.wrap(key, verdict.encode()), WriteStatus()
-        _, data, write_status = self._proposals[round]
-        try:
-            self._remote.together(
-                lambda: self._write_verdict(round, data, write_status), self._mark_early
-            )
-        except TakenOverError:
-            if not self._owner:
-                raise
-            verdict = self._concede(round, verdict)
-        except UnmetError:
-            verdict = self._standing(round)
-        except RefusedError as error:
-            raise StorageError(str(error)) if write_status.effect else error from None
-        self._verdicts[round] = verdict
-        return verdict
+        return self._verdicts.decide(round, verdict, self._role, alongside=self._mark_early)
 
     def grace(self) -> float:
         return 0.0 if self._lease.lost else max(self._writer.quiet_at - now(), 0.0)
@@ -195,7 +162,7 @@ class RemoteSession(Session):
 
     def observe(self, operation: Operation) -> Observation:
         write_status = self._judge.writes.get(operation.slot)
-        if self._owner and not (write_status and write_status.effect):
+        if self._role.is_owner and not (write_status and write_status.effect):
             return Observation(landed=False)
         if self._is_succeeded(or_disclaimed=True):
             # The successor has undone all but what was on its way out when this process paused.
@@ -209,8 +176,10 @@ class RemoteSession(Session):
         self._backward.revert(operation)
 
     def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
-        if (kept := self._backward.resolve(operation, restore=restore)) and not self._marked:
-            self._marked = True
+        if (
+            kept := self._backward.resolve(operation, restore=restore)
+        ) and not self._has_marked_kept:
+            self._has_marked_kept = True
             self._state.mark_kept()
         return kept
 
@@ -221,27 +190,33 @@ class RemoteSession(Session):
     def finish(
         self, operations: Sequence[Operation], *, committed: bool, archive: Archive | None = None
     ) -> list[Kept]:
-        if not self._lease.keys:
+        if self._stage is Stage.NEW:
             return []
         # Once the claims are gone, a key can come back to the version that a stray write expects.
         if self._records or operations:
             self._writer.wait_for_quiet()
         if not (committed or self._records) and self._lease.lost:
-            if not self._adopted:
+            if not self._role.has_adopted:
                 # Either may have left only after the pause, when the successor had cleaned up.
                 self._remote.discard([self._state.owner(0), *self._claims])
             return []
         kept = self._writer.displaced.keep_strays(operations)
-        ending = not (committed or self._is_succeeded()) and (self._records or self._adopted)
+        ending = not (committed or self._is_succeeded()) and (
+            self._records or self._role.has_adopted
+        )
         self._leave_marks(operations)
         # A lease or a claim that arrived after a commit's cleanup looks like an abort.
-        archived = committed or (self._adopted and not operations and self._state.keys(HISTORY))
+        archived = committed or (
+            self._role.has_adopted and not operations and self._state.keys(HISTORY)
+        )
         spared = self._archive(archive) if archived else self._spare_for_zombie(operations)
         if ending:
             # This ends the journal, so that no rollback is repeated on half of its backups. An
             # owner that wakes takes it as the sign that all it needs has been left.
             self._remote.discard([self._state.record(0)])
-        self._sweep(spared, listing=self._adopted or self._writer.untidy or not committed)
+        self._delete_objects(
+            spared, listing=self._role.has_adopted or self._writer.untidy or not committed
+        )
         return kept
 
     def set_aside(self) -> Kept:
@@ -255,16 +230,31 @@ class RemoteSession(Session):
 
     def close(self) -> None:
         try:
-            if not self._ended:
-                self._ended = True
+            if self._stage is not Stage.ENDED:
+                self._move(Change.END)
                 self._lease.release(grace=self.grace(), detached_until=self._detached_until)
         finally:
             self._lease.forget()
             self._spool.close()
 
+    def _move(self, change: Change) -> None:
+        self._stage = after(self._stage, change)
+
+    def _go_forward(self, operations: Sequence[Operation]) -> None:
+        self._lease.is_taken_over = self._verdicts.is_aborted_by_another
+        self._lease.after_renewal = self._remove_late_claims
+        self._forward.remember(operations)
+        self._judge.writes.update(
+            (operation.slot, WriteStatus(effect=True)) for operation in operations
+        )
+
+    def _begin(self, alongside: Callable[[], None]) -> None:
+        self._move(Change.SEND_LEASE)
+        self._lease.begin(alongside)
+
     def _ensure(self) -> None:
-        if not self._lease.keys:
-            self._lease.begin(lambda: None)
+        if self._stage is Stage.NEW:
+            self._begin(lambda: None)
         self._lease.ensure()
 
     def _remove_late_claims(self) -> None:
@@ -300,58 +290,32 @@ class RemoteSession(Session):
         with contextlib.suppress(SagaError):  # Then it is done in the cleanup.
             self._marker.leave()
 
-    def _write_verdict(self, round: int, data: bytes, write_status: WriteStatus) -> None:
-        state, key = self._state, self._state.verdict(round)
-        torn = not self._remote.driver.atomic and state.read_verdict(round) is None
-        state.put(key, data, exclusive=not torn, fence=self._lease, write_status=write_status)
-
-    def _standing(self, round: int) -> Verdict:
-        if (verdict := self._state.read_verdict(round)) is None:
-            raise StorageError(f"the verdict of transaction {self._state.id} vanished; try again")
-        return verdict
-
-    def _concede(self, round: int, verdict: Verdict) -> Verdict:
-        """Without the lease it cannot commit. An abort settles whether an earlier try did.
-
-        The second round only records what a step did, and so needs no lease.
-        """
-        key, verdict = self._state.verdict(round), verdict if round else Verdict.ABORT
-        try:
-            self._state.put(key, self._state.wrap(key, verdict.encode()), exclusive=True)
-        except UnmetError:
-            return self._standing(round)
-        except RefusedError as error:
-            raise StorageError(str(error)) from None
-        return verdict
-
-    def _has_foreign_verdict(self) -> bool:
-        found = self._state.read_verdict(0)
-        return found is Verdict.ABORT and self._proposals.get(0, [None])[0] is not found
-
     def _is_succeeded(self, *, or_disclaimed: bool = False) -> bool:
         """False with the lease in hand, and true once a successor has ended the transaction."""
         try:
             self._lease.ensure()
             return False
         except TakenOverError:
-            if not self._owner:
+            if not self._role.is_owner:
                 raise
         with self._succession:
             deadline = now() + _PATIENCE * self._state.lease
-            while self._succeeded is None:
+            while self._stage not in (Stage.SUCCEEDED, Stage.STRANDED):
                 keys = self._state.keys(OPEN)
                 # Claims go only after the journal, so a record that outlasts them arrived late.
-                swept = self._claimed and not any(".claim-" in key for key in keys)
-                ended = swept or not keys or self._remote.head(self._state.record(0)) is None
+                cleaned = self._stage is Stage.CLAIMED and not any(".claim-" in k for k in keys)
+                ended = cleaned or not keys or self._remote.head(self._state.record(0)) is None
                 if ended or (or_disclaimed and any(map(self._is_later_claim, keys))):
-                    self._succeeded, self._writer.fence = ended or None, None
+                    if ended:
+                        self._move(Change.SEE_SUCCESSOR_END)
+                    self._writer.fence = None
                     self._writer.wait_for_quiet()
                     return True
                 if now() < deadline:
                     time.sleep(min(self._state.lease / 10, 0.5))
                 else:
-                    self._succeeded = False
-        if not self._succeeded:
+                    self._move(Change.GIVE_UP_WAITING)
+        if self._stage is Stage.STRANDED:
             raise StorageError(
                 f"transaction {self._state.id} lost its lease, and the process that took it over "
                 "has not finished rolling it back"
@@ -364,7 +328,7 @@ class RemoteSession(Session):
         return name is not None and name[1] == "claim" and name[2] >= self._lease.next_number
 
     def _leave_marks(self, operations: Sequence[Operation]) -> None:
-        if self._adopted:
+        if self._role.has_adopted:
             self._marker.note(operations)
         self._marker.leave()
         if self._lease.has_zombie:
@@ -374,7 +338,7 @@ class RemoteSession(Session):
     def _archive(self, archive: Archive | None) -> Callable[[str], bool]:
         """Write the entry, before anything is deleted. The backups stay where they are."""
         state = self._state
-        if self._adopted and state.keys(HISTORY):
+        if self._role.has_adopted and state.keys(HISTORY):
             return is_backup
         if archive is None:
             return lambda key: False
@@ -390,7 +354,7 @@ class RemoteSession(Session):
         spared = self._backward.leave_for_zombie(operations) if self._lease.has_zombie else set()
         return spared.__contains__
 
-    def _sweep(self, spared: Callable[[str], bool], *, listing: bool) -> None:
+    def _delete_objects(self, spared: Callable[[str], bool], *, listing: bool) -> None:
         """The lease goes after what it guards, and the verdict last."""
         state, remote, lease = self._state, self._remote, self._lease
         keys = [*self._records, *self._backups.keys, *self._claims, *self._late_claims]
@@ -405,9 +369,11 @@ class RemoteSession(Session):
         remote.discard(sorted(key for key in {*keys, *lease.keys} - {own} if not spared(key)))
         lease.stop()
         # A verdict must outlast any owner that may yet wake up and ask for it.
-        lasting = lease.has_zombie or (lease.lost and self._verdicts.get(0) is not Verdict.COMMIT)
-        rounds = () if lasting else (0, 1) if self._adopted else sorted(self._proposals)
+        lasting = lease.has_zombie or (
+            lease.lost and self._verdicts.standing.get(0) is not Verdict.COMMIT
+        )
+        rounds = () if lasting else (0, 1) if self._role.has_adopted else self._verdicts.rounds_sent
         last = [own, *map(state.verdict, rounds)]
         for some in [last] if remote.driver.deletable > 1 else [last[:1], last[1:]]:
             remote.discard(some)
-            self._ended = True
+            self._move(Change.END)

@@ -18,13 +18,15 @@ from msgspec import Struct
 from saga_overlay.backend import (
     JOURNAL_BYTES,
     STATE_DIRECTORY,
+    VACANT,
     Journal,
     JournalError,
     Kind,
+    Stat,
     Verdict,
 )
 from saga_overlay_backends.fsspec._content import Stored
-from saga_overlay_backends.fsspec._drivers.base import PLAIN, VACANT, Stat
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._remote import Fence, Remote, UnmetError, WriteStatus
 
 FORMAT: Final = 1

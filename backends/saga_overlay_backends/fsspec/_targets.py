@@ -19,16 +19,19 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import tokenize
 
 from saga_overlay.backend import (
+    Adapter,
     Backend,
     InvalidInputError,
     OpenOptions,
     SagaError,
     StorageError,
     UnsupportedError,
+    is_valid,
     redact,
 )
 from saga_overlay_backends.fsspec._backend import FsspecBackend
 from saga_overlay_backends.fsspec._drivers import agents
+from saga_overlay_backends.fsspec._drivers.adapted import Adapted
 from saga_overlay_backends.fsspec._drivers.base import REFUSED, BucketDriver, Driver, memory_of
 from saga_overlay_backends.fsspec._drivers.generic import Generic
 from saga_overlay_backends.fsspec._remote import Remote
@@ -79,6 +82,8 @@ if hasattr(os, "register_at_fork"):
 
 def open_backend(target: Any, options: OpenOptions) -> Backend:
     """The entry point for an object, and for each scheme without one of its own."""
+    if isinstance(target, Adapter):
+        return _open_adapter(target, options)
     if not isinstance(target, str | fsspec.AbstractFileSystem):
         return _open_agent_backend(target, options)
     if isinstance(target, str) and target.lower().startswith(f"{agents.SCHEME}://"):
@@ -227,6 +232,19 @@ def _load(dialect: _Dialect, name: str) -> Any:
             f"{dialect.schemes[0]}:// needs {error.name or 'another package'}; "
             f"install it with: pip install 'saga-overlay[{dialect.extra}]'"
         ) from None
+
+
+def _open_adapter(adapter: Adapter, options: OpenOptions) -> Backend:
+    if unknown := sorted(options.storage_options.keys() - {"root"}):
+        raise InvalidInputError(f"an adapter has no storage option {unknown[0]!r}, only 'root'")
+    root = options.storage_options.get("root", "")
+    if not isinstance(root, str) or ((root := root.strip("/")) and not is_valid(root)):
+        raise InvalidInputError(f"root must be a prefix such as 'team/skills', not {root!r}")
+    url = adapter.location
+    if not (isinstance(url, str) and re.fullmatch(r"[\w+.-]+://[^/].*", url)):
+        raise InvalidInputError(f"an adapter's location must be like 'acme://bucket', not {url!r}")
+    location = redact(f"{url.rstrip('/')}/{root}".rstrip("/"))
+    return FsspecBackend(Remote(Adapted(adapter, root), location, redact, options.lease), options)
 
 
 def _open_agent_backend(backend: Any, options: OpenOptions) -> Backend:

@@ -10,18 +10,21 @@ from typing import Final, TypeAlias
 
 import msgspec
 
-from saga_overlay.backend import ConflictError, ConflictReason, Tick, no_tick
-from saga_overlay_backends.fsspec._content import Content, Stored, cut, size_of
-from saga_overlay_backends.fsspec._displaced import Displaced
-from saga_overlay_backends.fsspec._drivers import wire
-from saga_overlay_backends.fsspec._drivers.base import (
+from saga_overlay.backend import (
     UNMET,
     VACANT,
     Attributes,
+    ConflictError,
+    ConflictReason,
     RequestError,
     Stat,
+    Tick,
     Upload,
+    no_tick,
 )
+from saga_overlay_backends.fsspec._content import Content, Stored, cut, size_of
+from saga_overlay_backends.fsspec._displaced import Displaced
+from saga_overlay_backends.fsspec._drivers import wire
 from saga_overlay_backends.fsspec._remote import (
     Fence,
     RejectedError,

@@ -15,6 +15,7 @@ from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._entries import CHUNK
+from saga_overlay_backends.local._memo import Memo
 from saga_overlay_backends.local._space import SLOTS_BESIDE_JOURNAL, Space
 from saga_overlay_backends.local._system import Place, opened
 
@@ -46,27 +47,27 @@ def fits_in_journal(item: Staging) -> bool:
 
 
 def memo(offset: int, descriptor: int, item: Staging) -> str:
-    fields = [str(offset), anchor(descriptor, item.operation.before.size)]
+    tail = None
     if item.data is not None and fits_in_journal(item):
-        fields.append(binascii.b2a_base64(item.data, newline=False).decode())
-    return ":".join(fields)
+        tail = binascii.b2a_base64(item.data, newline=False).decode()
+    return Memo(offset, anchor=anchor(descriptor, item.operation.before.size), tail=tail).encode()
 
 
 def is_journaled(operation: Operation) -> bool:
-    return operation.action is Action.APPEND and operation.memo.count(":") == 2
+    return operation.action is Action.APPEND and Memo.of(operation).tail is not None
 
 
 def has_base(operation: Operation, descriptor: int) -> bool:
     base = operation.before.size
-    wanted = operation.memo.split(":")[1:2]
-    return os.fstat(descriptor).st_size >= base and [anchor(descriptor, base)] == wanted
+    wanted = Memo.of(operation).anchor
+    return os.fstat(descriptor).st_size >= base and anchor(descriptor, base) == wanted
 
 
 def _tail(space: Space, operation: Operation) -> BinaryIO:
-    if not is_journaled(operation):
+    if (tail := Memo.of(operation).tail) is None:
         return open(space.slot(operation.slot).open(), "rb")
     try:
-        return io.BytesIO(binascii.a2b_base64(operation.memo.rpartition(":")[2]))
+        return io.BytesIO(binascii.a2b_base64(tail))
     except ValueError:
         return io.BytesIO()  # Then no tail is ours.
 

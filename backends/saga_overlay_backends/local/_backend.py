@@ -403,7 +403,7 @@ class LocalBackend(Backend):
                 space,
                 self._renames,
                 self._durable,
-                None if adopting else {},
+                recovering=adopting,
             )
             session = LocalSession(self._root, disk, journal)
             if adopting:

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import os
-import re
 
 from saga_overlay.backend import (
     MISSING,
@@ -24,20 +23,22 @@ from saga_overlay_backends.local import _spares as spares
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local import _times as times
 from saga_overlay_backends.local._disk import Disk
+from saga_overlay_backends.local._memo import Memo
 from saga_overlay_backends.local._metadata import log
 from saga_overlay_backends.local._renames import complete_swap
 from saga_overlay_backends.local._space import held
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
 from saga_overlay_backends.local._tree import identity
+from saga_overlay_backends.local._version import Version, signature
 
 _UNREACHABLE = Entry(kind=Kind.OTHER)
 
 
 def observe(disk: Disk, operation: Operation) -> Observation:
     action, path = operation.action, operation.path
-    if disk.tried is not None and operation.slot not in disk.tried:
+    if disk.never_tried(operation):
         return Observation(landed=False, staged=operation.after.kind is Kind.FILE)
-    if disk.tried is None:
+    if disk.recovering:
         # An earlier recoverer may have undone it and died before the flush.
         _will_change(disk, operation)
     if action is Action.APPEND:
@@ -47,7 +48,7 @@ def observe(disk: Disk, operation: Operation) -> Observation:
         return Observation(landed=landed, ours=True, current=operation.after if landed else MISSING)
     slot = disk.space.slot(operation.slot)
     complete_swap(slot)
-    if disk.tried is None:
+    if disk.recovering:
         spares.mend(disk, operation)
     found = entries.describe(slot)
     if action in (Action.DELETE, Action.RMDIR):
@@ -60,7 +61,7 @@ def observe(disk: Disk, operation: Operation) -> Observation:
         return _displaced(disk, operation, ours, current, found)
     if action is Action.REPLACE and not _was_swapped(disk, operation, found):
         # A torn exchange that had no spare leaves the new file twice.
-        torn = found.kind is Kind.FILE and disk.tried is None and not disk.copied
+        torn = found.kind is Kind.FILE and disk.recovering and not disk.copied
         if torn and entries.same_inode(found, _current(disk, path, digest=False)):
             return Observation(landed=True, ours=True, current=found, staged=True)
         return Observation(landed=False, staged=found.kind is Kind.FILE)
@@ -140,12 +141,12 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
     action = operation.action
     if action in (Action.APPEND, Action.MKDIR) or (committed and action is Action.CREATE):
         return False
-    if disk.tried is not None and operation.slot not in disk.tried:
+    if disk.never_tried(operation):
         return False
     slot = disk.space.slot(operation.slot)
     # The owner hashed it when it was displaced, and only an open descriptor could reach it since.
-    status = slot.stat() if committed and disk.tried is not None else None
-    if status is not None and operation.before.version.startswith(entries.signature(status)):
+    status = slot.stat() if committed and not disk.recovering else None
+    if status is not None and Version.of(operation.before).signature == signature(status):
         return False
     found = entries.describe(slot)
     if found.kind is Kind.DIRECTORY:
@@ -203,10 +204,10 @@ def _ready_backup(disk: Disk, operation: Operation, *, replaces_ours: bool = Tru
 def _make_parents(disk: Disk, operation: Operation) -> None:
     """Only a removal journals a mode, its parent's. Any other directory gets the default."""
     parents = [*ancestors(operation.path)][:-1]
-    journaled = re.fullmatch(r"\d+:([0-7]{1,4})", operation.memo)
+    journaled = Memo.of(operation).parent_mode
     for parent in reversed(parents):
         place = disk.tree.place(parent)
-        mode = int(journaled[1], 8) | 0o700 if journaled and parent == parents[0] else None
+        mode = journaled | 0o700 if journaled is not None and parent == parents[0] else None
         try:
             # With its mode from the start, since the next recoverer takes it as it finds it.
             os.mkdir(place.name, mode or 0o777, dir_fd=place.directory)
@@ -253,8 +254,8 @@ def _is(disk: Disk, found: Entry, wanted: Entry, other: Entry) -> bool:
 
 
 def _is_sealed(disk: Disk, operation: Operation) -> bool:
-    offset = operation.memo.partition(":")[0]
-    return not offset.isdecimal() or len(offset) > 18 or int(offset) < disk.space.sealed.length
+    offset = Memo.of(operation).offset
+    return offset is None or offset < disk.space.sealed.length
 
 
 def _was_swapped(disk: Disk, operation: Operation, found: Entry) -> bool:
@@ -300,8 +301,7 @@ def _revert_append(disk: Disk, operation: Operation, target: Place) -> None:
         ours = _ends_with_ours(disk, operation, descriptor, seen.st_size)
     if not (ours and appends.cut_back(disk, target, seen, appends.start_of(disk, operation))):
         raise _contested(operation.path)
-    if disk.tried is not None:
-        del disk.tried[operation.slot]  # Whatever comes after the cut is someone else's.
+    disk.tried.discard(operation.slot)  # Whatever comes after the cut is someone else's.
 
 
 def _restore_append(disk: Disk, operation: Operation) -> str:

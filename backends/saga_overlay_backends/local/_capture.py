@@ -12,6 +12,7 @@ from saga_overlay_backends.local import _marks as marks
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._system import Place
 from saga_overlay_backends.local._tree import Explained, Tree
+from saga_overlay_backends.local._version import signature
 
 
 class _Stamp(NamedTuple):
@@ -82,4 +83,4 @@ class Capture:
 
 
 def _version(status: os.stat_result) -> str:
-    return f"{entries.signature(status)}{status.st_ctime_ns}"
+    return f"{signature(status)}{status.st_ctime_ns}"

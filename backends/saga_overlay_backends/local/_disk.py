@@ -1,11 +1,11 @@
-"""What publishing and undoing share: the directories, the slots, and what is still to flush."""
+"""One session's hold on the disk: its directories, its slots, and what is still to flush."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from saga_overlay.backend import InvalidInputError
+from saga_overlay.backend import InvalidInputError, Operation
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._space import Space
@@ -22,8 +22,10 @@ class Disk:
     space: Space
     renames: Renames
     durable: bool
-    #: When each slot's operation was tried. ``None`` for a recoverer, who cannot know.
-    tried: dict[int, int] | None
+    #: It has adopted the transaction in order to end it, and cannot know what was tried.
+    recovering: bool
+    #: For an owner: the slots of the operations that it has begun to publish.
+    tried: set[int] = field(default_factory=set)
     #: The journal was copied here, so inode numbers mean nothing and modes little.
     copied: bool = False
     volume: Volume = field(default_factory=Volume)
@@ -48,6 +50,9 @@ class Disk:
     def tears(self) -> bool:
         """Whether torn renames are to be provided for."""
         return self.durable and self.volume.tears
+
+    def never_tried(self, operation: Operation) -> bool:
+        return not self.recovering and operation.slot not in self.tried
 
     def touch(self, path: str) -> None:
         """A name has changed, or is about to."""

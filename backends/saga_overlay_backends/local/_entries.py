@@ -11,25 +11,15 @@ from msgspec.structs import replace
 from saga_overlay.backend import MISSING, Entry, Kind, Tick, no_tick
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local._system import SAFELY, Place
+from saga_overlay_backends.local._version import BARE, RACY, Version, signature
 
 CHUNK: Final = 1 << 20
 #: Up to this size a file is hashed again where it matters most, whatever its timestamps say.
 _SMALL: Final = 64 << 10
-# Marks at the end of a version: the file has no extended attributes; its timestamps may lie.
-_BARE: Final = "-"
-_RACY: Final = "?"
 
 
 def kind_of(mode: int) -> Kind:
     return Kind.FILE if stat.S_ISREG(mode) else Kind.DIRECTORY if stat.S_ISDIR(mode) else Kind.OTHER
-
-
-def signature(status: os.stat_result) -> str:
-    """What a write, chmod or chown changes, and a rename does not."""
-    return (
-        f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:"
-        f"{status.st_mode}:{status.st_uid}:{status.st_gid}:"
-    )
 
 
 def is_racy(stamp: int, now: int) -> bool:
@@ -39,11 +29,11 @@ def is_racy(stamp: int, now: int) -> bool:
 
 
 def is_inode(status: os.stat_result, entry: Entry) -> bool:
-    return entry.version.startswith(f"{status.st_ino}:")
+    return Version.of(entry).inode == str(status.st_ino)
 
 
 def same_inode(one: Entry, other: Entry) -> bool:
-    return one.version.partition(":")[0] == other.version.partition(":")[0]
+    return Version.of(one).inode == Version.of(other).inode
 
 
 def untouched(status: os.stat_result, entry: Entry, in_place: bool) -> bool:
@@ -52,22 +42,17 @@ def untouched(status: os.stat_result, entry: Entry, in_place: bool) -> bool:
     Only the ctime shows new attributes, which a change in place cannot lose. It also moves when
     another name of the inode is changed.
     """
-    expected = signature(status)
-    if in_place or status.st_nlink > 1 or entry.shared:
-        return entry.version.startswith(expected)
-    return entry.version.rstrip(_BARE + _RACY) == f"{expected}{status.st_ctime_ns}"
-
-
-def owners(entry: Entry) -> tuple[int, ...]:
-    """The user and group that a file had. A damaged entry has none."""
-    return tuple(int(id) for id in entry.version.split(":")[4:6] if id.isdecimal() and len(id) < 11)
+    version = Version.of(entry)
+    ignores_ctime = in_place or status.st_nlink > 1 or entry.shared
+    return version.signature == signature(status) and (
+        ignores_ctime or version.stamp == str(status.st_ctime_ns)
+    )
 
 
 def has_only(entry: Entry, status: os.stat_result) -> bool:
     """Whether ``entry`` has no metadata but this mode and owner, while it is :func:`untouched`."""
-    owned = f":{status.st_mode}:{status.st_uid}:{status.st_gid}:"
-    stamps, _, rest = entry.version.rpartition(owned)
-    return stamps.count(":") == 2 and _BARE in rest[1:] and not entry.shared
+    version = Version.of(entry)
+    return version.bare and version.has_access_of(status) and not entry.shared
 
 
 def describe(
@@ -83,7 +68,7 @@ def describe(
     if (
         known is not None
         and known.sha256 is not None
-        and known.version.removesuffix(_BARE) == version
+        and known.version.removesuffix(BARE) == version
     ):
         return known
     if digest:
@@ -93,7 +78,7 @@ def describe(
             return MISSING
         try:
             sha256, size = hash_file(descriptor, size, tick)
-            version += _BARE * metadata.is_bare(descriptor)
+            version += BARE * metadata.is_bare(descriptor)
         finally:
             os.close(descriptor)
     return Entry(
@@ -101,7 +86,7 @@ def describe(
         size=size,
         sha256=sha256,
         mode=stat.S_IMODE(status.st_mode),
-        version=version + _RACY * (digest and is_racy(status.st_ctime_ns, now)),
+        version=version + RACY * (digest and is_racy(status.st_ctime_ns, now)),
         shared=status.st_nlink > 1,
     )
 
@@ -155,11 +140,11 @@ def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:
     status = place.stat()
     if status is None or not stat.S_ISREG(status.st_mode):
         return False
-    version = entry.version
-    if version.startswith(signature(status)):
-        if not (version.endswith(_RACY) or (thorough and status.st_size <= _SMALL)):
+    version = Version.of(entry)
+    if version.signature == signature(status):
+        if not (version.racy or (thorough and status.st_size <= _SMALL)):
             return True
-    elif version.split(":")[3:6] != signature(status).split(":")[3:6]:
+    elif not version.has_access_of(status):
         return False
     try:
         descriptor = place.open()
@@ -173,4 +158,4 @@ def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:
 
 def distrust(entry: Entry) -> Entry:
     """The same entry, for which :func:`holds` will always hash."""
-    return replace(entry, version=entry.version + _RACY)
+    return replace(entry, version=entry.version + RACY)

@@ -25,6 +25,7 @@ from saga_overlay_backends.local import _retention as retention
 from saga_overlay_backends.local._access import Access, grant
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
+from saga_overlay_backends.local._version import Version
 
 
 def shelter(disk: Disk, item: Staging) -> Staging:
@@ -71,7 +72,7 @@ def create(disk: Disk, item: Staging, slot: Place) -> int:
     before, shared = item.operation.before, disk.space.shared
     if item.like is None and item.operation.action is Action.CREATE:
         return _create_as_open_would(disk, item, slot, private=shared)
-    if item.operation.action is Action.REPLACE and entries.owners(before)[1:] != (os.getegid(),):
+    if item.operation.action is Action.REPLACE and Version.of(before).owners[1:] != (os.getegid(),):
         # A user who is not in its group can still inherit that.
         return _create_as_open_would(disk, item, slot, private=shared)
     mode = metadata.PRIVATE if shared else (before.mode or 0o600) & 0o777 | 0o400
@@ -189,8 +190,8 @@ def check_access_as_left(disk: Disk, item: Staging, left: Entry) -> None:
     """An undo must not revert a later ``chown`` or ``setfacl``."""
     operation = item.operation
     now, same_inode = _access_at(disk, operation.path), entries.same_inode(operation.before, left)
-    new_owners = (now.owner, now.group) != entries.owners(left)
-    mark = left.version.rpartition(":")[2]
+    new_owners = (now.owner, now.group) != Version.of(left).owners
+    mark = Version.of(left).stamp
     new_acl = mark_of(now) != mark
     # A copy of the store may have new owners and no ACLs throughout, which is no change to a file.
     # And the first release left no marks.
@@ -199,7 +200,7 @@ def check_access_as_left(disk: Disk, item: Staging, left: Entry) -> None:
     else:
         with model(disk, item) as descriptor:
             backup = Access.of(descriptor)
-        new_owners &= (backup.owner, backup.group) == entries.owners(item.revives[1].before)
+        new_owners &= (backup.owner, backup.group) == Version.of(item.revives[1].before).owners
         comparable = (same_inode or backup.rules) if mark else not backup.rules
         changed_since = new_owners or (new_acl and bool(comparable))
     if changed_since:

@@ -15,13 +15,14 @@ from saga_overlay.backend import (
     Staging,
 )
 from saga_overlay_backends.local import _appends as appends
-from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _permissions as permissions
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._access import Access
 from saga_overlay_backends.local._disk import Disk
+from saga_overlay_backends.local._memo import Memo
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
+from saga_overlay_backends.local._version import signature
 
 
 def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
@@ -47,8 +48,8 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
         operation = replace(operation, after=replace(operation.after, mode=item.mode))
     if operation.after.kind is not Kind.FILE:
         removes = action is not Action.MKDIR
-        parent_mode = f":{stat.S_IMODE(os.fstat(directory).st_mode):o}" if removes else ""
-        return replace(operation, memo=f"{offset}{parent_mode}")
+        parent_mode = stat.S_IMODE(os.fstat(directory).st_mode) if removes else None
+        return replace(operation, memo=Memo(offset, parent_mode).encode())
     if item.like is not None and not item.force:
         permissions.check_writable(disk, item.like)
     descriptor = slot.open() if item.data is None else permissions.create(disk, item, slot)
@@ -70,7 +71,7 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
         size=operation.after.size,
         sha256=operation.after.sha256,
         mode=stat.S_IMODE(status.st_mode),
-        version=entries.signature(status) + mark,
+        version=signature(status) + mark,
     )
     return replace(operation, after=after, memo=memo)
 

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import time
 
 from saga_overlay.backend import (
     Action,
@@ -20,6 +19,7 @@ from saga_overlay_backends.local import _times as times
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._prepare import twin_of
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
+from saga_overlay_backends.local._version import signature
 
 
 def secure(disk: Disk, operation: Operation) -> Place | None:
@@ -56,8 +56,7 @@ def publish(disk: Disk, operation: Operation) -> None:
         system.refresh(target)
     if before.kind is Kind.FILE and not _is_base(disk, operation, target.stat()):
         raise _drift(path)
-    assert disk.tried is not None
-    disk.tried[operation.slot] = time.time_ns()
+    disk.tried.add(operation.slot)
     try:
         if action is Action.APPEND:
             _append(disk, operation, target)
@@ -74,7 +73,7 @@ def publish(disk: Disk, operation: Operation) -> None:
             _remove_directory(disk, path, slot, target)
     except OSError as error:
         if error.errno == errno.ENOENT and action is Action.DELETE:
-            del disk.tried[operation.slot]
+            disk.tried.discard(operation.slot)
         if error.errno == errno.ENOENT and action in (Action.CREATE, Action.MKDIR):
             raise ConflictError(ConflictReason.PARENT_CHANGED, [path.rpartition("/")[0]]) from None
         if isinstance(error, FileExistsError) or error.errno in (errno.ENOENT, errno.ENOTEMPTY):
@@ -107,7 +106,7 @@ def is_in_place(disk: Disk, operation: Operation) -> bool:
             return appends.tail_is_ours(disk, operation, descriptor, end)
     if after.kind is Kind.MISSING:
         return False
-    unwritten = disk.signatures.get(operation.slot) == entries.signature(status)
+    unwritten = disk.signatures.get(operation.slot) == signature(status)
     return unwritten or entries.holds(target, entries.distrust(after))
 
 
@@ -142,25 +141,25 @@ def _date(disk: Disk, operation: Operation, slot: Place) -> None:
     now = times.move_on(slot, remote=disk.volume.remote)
     # No later write gets this very time, unless the file system has rounded it.
     exact = (status := slot.stat()) is not None and status.st_mtime_ns == now
-    if status and exact and entries.signature(staged) == operation.after.version:
-        disk.signatures[operation.slot] = entries.signature(status)
+    if status and exact and signature(staged) == operation.after.version:
+        disk.signatures[operation.slot] = signature(status)
 
 
 def _append(disk: Disk, operation: Operation, target: Place) -> None:
-    assert disk.tried is not None
-    base, when, blind = operation.before, disk.tried.pop(operation.slot), _is_blind(operation)
+    base, blind = operation.before, _is_blind(operation)
+    disk.tried.discard(operation.slot)
     with opened(target, os.O_RDWR | os.O_APPEND) as descriptor:
         status = os.fstat(descriptor)
         fits = appends.has_base(operation, descriptor) if blind else status.st_size == base.size
         if not (fits and entries.is_inode(status, base)):
             raise _drift(operation.path)
-        disk.tried[operation.slot] = when
+        disk.tried.add(operation.slot)
         disk.dirty_files.add(operation.path)
         try:
             whole = appends.append(disk, operation, descriptor)
         finally:
             if os.lseek(descriptor, 0, os.SEEK_CUR) == 0:
-                del disk.tried[operation.slot]  # Not a byte was written.
+                disk.tried.discard(operation.slot)  # Not a byte was written.
         if not (whole and (blind or appends.start_of(disk, operation) == base.size)):
             raise _drift(operation.path)
 

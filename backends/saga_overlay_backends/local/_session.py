@@ -99,8 +99,8 @@ class LocalSession(Session):
         self.claim(record)
 
     def resume(self, operations: Sequence[Operation]) -> None:
-        """When they were published is not known, so no timestamp vouches for their files."""
-        self._disk.tried = dict.fromkeys((operation.slot for operation in operations), 0)
+        self._disk.recovering = False
+        self._disk.tried = {operation.slot for operation in operations}
 
     def create_slot(self, slot: int, path: str) -> BinaryIO:
         # Not through the pinned tree: unclaimed, these directories may still come and go.
@@ -153,7 +153,7 @@ class LocalSession(Session):
                 self._show_journal()
             self._prepared, self._named = [], False
             # A recoverer must not vouch for a last batch whose slots may never have been flushed.
-            if self._disk.tried is not None:
+            if not self._disk.recovering:
                 space.seal(Seal(journal.length, journal.claims_end))
 
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:

@@ -200,7 +200,7 @@ def test_a_trim_reads_each_entry_once(bucket, proxy, monkeypatch):
     with bucket.open(proxy) as store:
         for n in range(14):
             store.run(lambda tx: tx.write("a", "x"), undoable=True, label=str(n))
-        trim = History(store._store._backend).trim
+        trim = History(store._inner._backend).trim
         assert cost(proxy, lambda: trim("")) > 14
         assert cost(proxy, lambda: trim("")) == 3
         assert len(store.history()) == 14

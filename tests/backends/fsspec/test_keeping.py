@@ -398,7 +398,7 @@ def test_backups_are_found_however_little_is_remembered(bucket):
 
     bucket.fill({"a": b"old", "b": BIG})
     with bucket.open() as store:
-        store._store._backend._remote.hidden = Forgetful()
+        store._inner._backend._remote.hidden = Forgetful()
         with store.transaction(undoable=True) as tx:
             tx.delete("a")
             tx.delete("b")

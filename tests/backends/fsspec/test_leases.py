@@ -205,7 +205,7 @@ def test_one_renewal_that_hangs_does_not_cost_the_lease(bucket, proxy):
         proxy.rule = once(lambda request: about(request, "owner-0"), Delay(60))
         time.sleep(5.5)
         assert [name[-7:] for name in bucket.state("open") if "owner" in name] == ["owner-0"]
-        assert store._store._backend.claimants()[0].live
+        assert store._inner._backend.claimants()[0].live
     assert proxy.rule.fired.end is None
     assert not any(about(request, "owner-1") for request in proxy.log)
 
@@ -221,7 +221,7 @@ def test_nothing_is_sent_on_a_lease_that_has_run_out(bucket, proxy):
 
         paused = []
         with bucket.open(proxy, lease=LEASE) as store:
-            client = store._store._backend._remote.driver._fs._s3
+            client = store._inner._backend._remote.driver._fs._s3
             client.meta.events.register(
                 "before-send.s3.PutObject",
                 lambda request, **_: pause() if request.url.endswith("/a") else None,

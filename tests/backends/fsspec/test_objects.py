@@ -119,7 +119,7 @@ def test_a_dropped_connection_is_made_anew(bucket):
     with bucket.open() as store, store.transaction() as tx:
         tx.write("a", b"1")
         tx.publish()
-        store._store._backend._remote.driver._fs.client.close()
+        store._inner._backend._remote.driver._fs.client.close()
         tx.write("b", b"2")
     assert bucket.files() == {"a": b"1", "b": b"2"}
 
@@ -212,7 +212,7 @@ def abandon(bucket):
     """Leave a transaction with two batches behind, as a crash would."""
     bucket.fill({"a": b"old"})
     with bucket.open() as store:
-        faulty = FaultyBackend(store._store._backend)
+        faulty = FaultyBackend(store._inner._backend)
         with pytest.raises(so.RollbackError), sync.transaction(faulty) as tx:
             for data in (b"1", b"2", b"3"):
                 tx.write("a", data)

@@ -9,7 +9,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay_backends.fsspec._drivers.base import RequestError
+from saga_overlay.backend import RequestError
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._session import RemoteSession
 from tests.services.proxy import Answer, Delay
@@ -147,7 +147,7 @@ def test_renewed_keys_are_used(bucket, proxy, tmp_path, monkeypatch, first):
     issue(*good)
     with open() as store:
         if first != "open":
-            client = store._store._backend._remote.driver._fs._s3
+            client = store._inner._backend._remote.driver._fs._s3
             client._request_signer._credentials.secret_key = "revoked"
         with store.transaction() as tx:
             assert first != "exists" or not tx.exists("a")
@@ -159,7 +159,7 @@ def test_renewed_keys_are_used(bucket, proxy, tmp_path, monkeypatch, first):
 def test_a_client_whose_credentials_were_refused_is_not_used_again(bucket, proxy):
     def client():
         with bucket.open(proxy) as store:
-            return store._store._backend._remote.driver._fs
+            return store._inner._backend._remote.driver._fs
 
     assert (first := client()) is client()
     proxy.rule = lambda _: Answer(403, code="AuthenticationFailed")
@@ -192,7 +192,7 @@ def test_a_full_temporary_directory_is_named(bucket):
 def test_an_outage_is_not_taken_for_a_place_that_this_client_may_not_list(bucket):
     bucket.fill({"sub/.saga/badges/x": b""})
     with bucket.open() as store:
-        backend = store._store._backend
+        backend = store._inner._backend
         assert backend.neighbours([], claiming=True) == []
         backend._remote.link._shunned = now() + 600, RequestError(None, "it timed out")
         with pytest.raises(so.StorageError):

@@ -61,7 +61,7 @@ def test_the_result_is_kept_in_the_process_and_in_the_store(bucket, proxy, monke
         return len(proxy.log)
 
     with bucket.open(proxy) as store:
-        memory = store._store._backend._remote.driver.memory
+        memory = store._inner._backend._remote.driver.memory
     assert (requests(forget=False), requests(forget=True)) == (0, 1)
     [name] = bucket.state()
     bucket.fill({f".saga/{name}": b"{"})

@@ -90,7 +90,7 @@ def test_it_is_kept_if_the_owner_dies_before_it_has_noticed(bucket, monkeypatch)
 
 def test_of_two_verdicts_one_stands(bucket, monkeypatch):
     with bucket.open() as store:
-        state = State(store._store._backend._remote, "0" * 24, 1.0)
+        state = State(store._inner._backend._remote, "0" * 24, 1.0)
         key = state.verdict(0)
         before_renames(monkeypatch, key.rpartition("/")[2], lambda: bucket.fill({key: b"theirs"}))
         with pytest.raises(UnmetError):

@@ -14,14 +14,16 @@ from typing import Any, Final
 
 from fsspec import AbstractFileSystem
 
-from saga_overlay.backend import InvalidInputError, Kind, ancestors
-from saga_overlay_backends.fsspec._drivers.base import (
+from saga_overlay.backend import (
     Attributes,
+    InvalidInputError,
+    Kind,
     RequestError,
-    Skip,
     Stat,
     Upload,
+    ancestors,
 )
+from saga_overlay_backends.fsspec._drivers.base import Skip, WholeUpload
 from saga_overlay_backends.fsspec._drivers.generic import Generic
 
 SCHEME: Final = "deepagents"
@@ -99,7 +101,7 @@ class Agents(Generic):
         return ""
 
     def start(self, key: str, attributes: Attributes, scratch: str) -> Upload:
-        return _Whole(lambda data: self.put(key, data, attributes, None, scratch))
+        return WholeUpload(lambda data, _: self.put(key, data, attributes, None, scratch))
 
     def delete(self, key: str, expect: str | None) -> None:
         with self.calling():
@@ -161,18 +163,6 @@ class Agents(Generic):
             return []
         _check(result.error)
         return list(result.entries or ())
-
-
-class _Whole(Upload):
-    def __init__(self, put: Callable[[bytes], str]) -> None:
-        self._put = put
-        self._parts: dict[int, bytes] = {}
-
-    def add(self, index: int, data: bytes) -> None:
-        self._parts[index] = data
-
-    def complete(self, expect: str | None) -> str:
-        return self._put(b"".join(data for _, data in sorted(self._parts.items())))
 
 
 def _stat(size: int) -> Stat:

@@ -16,19 +16,23 @@ from azure.core.exceptions import HttpResponseError
 from azure.storage.blob import BlobBlock, BlockState, ContentSettings
 from msgspec.structs import replace
 
-from saga_overlay.backend import InvalidInputError, Kind, one_level
+from saga_overlay.backend import (
+    UNMET,
+    VACANT,
+    Attributes,
+    InvalidInputError,
+    Kind,
+    RequestError,
+    Stat,
+    Upload,
+    one_level,
+)
 from saga_overlay_backends.fsspec._drivers import wire
 from saga_overlay_backends.fsspec._drivers.base import (
     NO_BUCKET,
     PLAIN,
-    UNMET,
-    VACANT,
-    Attributes,
     BucketDriver,
-    RequestError,
     Skip,
-    Stat,
-    Upload,
     unless_missing,
 )
 

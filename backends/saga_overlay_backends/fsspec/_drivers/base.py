@@ -1,4 +1,4 @@
-"""What the protocol asks of a storage. Keys are relative to the store's root, and never globs."""
+"""What the protocol asks of a remote storage. Keys are relative to the root, and never globs."""
 
 from __future__ import annotations
 
@@ -6,65 +6,17 @@ import abc
 import copy
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Final, Self, TypeAlias, TypeVar, final
+from typing import Any, Final, Self, TypeAlias, TypeVar
 
-from msgspec import Struct
-
-from saga_overlay.backend import Kind
+from saga_overlay.backend import Attributes, Kind, RequestError, Stat, Upload
 
 _T = TypeVar("_T")
 
-#: As ``expect``: the key must not exist. Any other text is the version that it must have.
-VACANT: Final = "<vacant>"
 
 Skip: TypeAlias = Callable[[str, Kind], bool]
 
 
-class Attributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that an object has besides its content."""
-
-    #: ``content-type`` and its like. A driver ignores the names that it does not know.
-    headers: dict[str, str] = {}
-    metadata: dict[str, str] = {}
-    mode: int | None = None
-    tags: dict[str, str] = {}
-
-
 PLAIN: Final = Attributes()
-
-
-@final
-class Stat(Struct, frozen=True, kw_only=True, gc=False):
-    kind: Kind = Kind.FILE
-    size: int = 0
-    version: str = ""
-    #: ``None`` if the request does not tell them.
-    attributes: Attributes | None = None
-    #: If not, :meth:`Driver.describe` knows more of them.
-    complete: bool = True
-    tagged: bool = False
-    #: The user metadata, from a listing that tells it.
-    metadata: dict[str, str] | None = None
-    #: Where a version can recur: when it was written, and from a listing whether that was so
-    #: lately that another write could still get the same time.
-    written: str = ""
-    recent: bool = False
-    #: Why it could not be put back as it is, and what to do.
-    obstacle: str = ""
-
-
-class RequestError(Exception):
-    """A request failed. ``status`` is in HTTP's terms, and ``None`` if there was no reply."""
-
-    def __init__(
-        self, status: int | None, cause: str, *, transient: bool | None = None, advice: str = ""
-    ) -> None:
-        super().__init__(cause)
-        self.status = status
-        self.advice = advice
-        if transient is None:
-            transient = status in (None, 408, 429, 500, 502, 503, 504)
-        self.transient = transient
 
 
 def unless_missing(request: Callable[[], _T]) -> _T | None:
@@ -76,8 +28,7 @@ def unless_missing(request: Callable[[], _T]) -> _T | None:
         raise
 
 
-#: The statuses for an ``expect`` that does not hold, and for a bucket that does not exist.
-UNMET: Final = 412
+#: The status for a bucket that does not exist.
 NO_BUCKET: Final = 410
 #: For a request that the client would not even make.
 BAD_INPUT: Final = 0
@@ -91,33 +42,18 @@ def memory_of(fs: Any) -> dict[str, Any]:
     return memory
 
 
-class Upload(abc.ABC):
-    """A large object in the making. Nothing of it shows until it is completed."""
+class WholeUpload(Upload):
+    """For storage that takes an object only in one piece."""
 
-    #: What :meth:`Driver.abandon` needs, if the storage would keep the parts otherwise.
-    token: str | None = None
-    #: How many bytes :meth:`borrow` has taken, and the size of each further part, if it matters.
-    borrowed = 0
-    part = 0
+    def __init__(self, put: Callable[[bytes, str | None], str]) -> None:
+        self._put = put
+        self._parts: dict[int, bytes] = {}
 
-    def borrow(self, source: str, stat: Stat, more: int) -> Sequence[Callable[[], None]] | None:
-        """The requests that make a stored object the first parts, if the server can do that.
-
-        So many ``more`` bytes follow the object's.
-        """
-        return None
-
-    def gather(self) -> Sequence[Callable[[], None]]:
-        """After the last part: requests that must come before :meth:`complete`. Until none do."""
-        return ()
-
-    @abc.abstractmethod
     def add(self, index: int, data: bytes) -> None:
-        """Send a part. They are numbered from 0, after whatever was borrowed."""
+        self._parts[index] = data
 
-    @abc.abstractmethod
     def complete(self, expect: str | None) -> str:
-        """Make the object, and return its version."""
+        return self._put(b"".join(data for _, data in sorted(self._parts.items())), expect)
 
 
 class Driver(abc.ABC):

@@ -19,18 +19,21 @@ from google.auth.transport.requests import Request
 from msgspec.structs import replace
 from yarl import URL
 
-from saga_overlay.backend import STATE_DIRECTORY, one_level
+from saga_overlay.backend import (
+    STATE_DIRECTORY,
+    VACANT,
+    Attributes,
+    RequestError,
+    Stat,
+    Upload,
+    one_level,
+)
 from saga_overlay_backends.fsspec._drivers import wire
 from saga_overlay_backends.fsspec._drivers.base import (
     NO_BUCKET,
     PLAIN,
-    VACANT,
-    Attributes,
     BucketDriver,
-    RequestError,
     Skip,
-    Stat,
-    Upload,
     unless_missing,
 )
 

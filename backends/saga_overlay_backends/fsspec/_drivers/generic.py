@@ -16,24 +16,20 @@ from msgspec.structs import replace
 
 from saga_overlay.backend import (
     STATE_DIRECTORY,
+    UNMET,
+    VACANT,
+    Attributes,
     InvalidInputError,
     Kind,
+    RequestError,
     SagaError,
+    Stat,
+    Upload,
     ancestors,
     cancellation,
 )
 from saga_overlay_backends.fsspec._drivers import wire
-from saga_overlay_backends.fsspec._drivers.base import (
-    PLAIN,
-    UNMET,
-    VACANT,
-    Attributes,
-    Driver,
-    RequestError,
-    Skip,
-    Stat,
-    Upload,
-)
+from saga_overlay_backends.fsspec._drivers.base import PLAIN, Driver, Skip
 
 _KINDS: Final = {"file": Kind.FILE, "directory": Kind.DIRECTORY}
 _GONE: Final = (FileNotFoundError, NotADirectoryError)

@@ -19,20 +19,24 @@ from botocore.exceptions import (
 )
 from msgspec.structs import replace
 
-from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, one_level
+from saga_overlay.backend import (
+    STATE_DIRECTORY,
+    UNMET,
+    VACANT,
+    Attributes,
+    InvalidInputError,
+    RequestError,
+    Stat,
+    Upload,
+    one_level,
+)
 from saga_overlay_backends.fsspec._drivers import s3_attributes, wire
 from saga_overlay_backends.fsspec._drivers.base import (
     BAD_INPUT,
     NO_BUCKET,
     PLAIN,
-    UNMET,
-    VACANT,
-    Attributes,
     BucketDriver,
-    RequestError,
     Skip,
-    Stat,
-    Upload,
     unless_missing,
 )
 from saga_overlay_backends.fsspec._drivers.s3_attributes import (

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, Final
 from urllib.parse import quote, urlencode
 
-from saga_overlay_backends.fsspec._drivers.base import Attributes, Stat
+from saga_overlay.backend import Attributes, Stat
 
 _HEADERS: Final = {
     "content-type": "ContentType",

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, Protocol
 
-from saga_overlay_backends.fsspec._drivers.base import RequestError, Stat, Upload
-
-if TYPE_CHECKING:
-    from saga_overlay_backends.fsspec._drivers.s3 import S3
+from saga_overlay.backend import RequestError, Stat, Upload
 
 #: The most that one request copies, so that it is answered before the client gives up.
 COPY: Final = 64 << 20
 _MOST_PARTS: Final = 10_000
 
 
+class _Requests(Protocol):
+    """The part of the S3 driver that an upload uses."""
+
+    part: int
+
+    def call(self, method: str, key: str | None, **arguments: Any) -> Any: ...
+    def copying(self, method: str, key: str, source: str, stat: Stat, **arguments: Any) -> Any: ...
+    def write(self, method: str, key: str, expect: str | None, **arguments: Any) -> str: ...
+    def receipt(self, part: Mapping[str, Any]) -> dict[str, str]: ...
+
+
 class Multipart(Upload):
-    def __init__(self, driver: S3, key: str, token: str) -> None:
+    def __init__(self, driver: _Requests, key: str, token: str) -> None:
         self._driver = driver
         self._key = key
         self.token = token

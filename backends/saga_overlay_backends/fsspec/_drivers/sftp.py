@@ -10,8 +10,7 @@ from typing import Any, BinaryIO, Final, cast
 
 from paramiko.sftp import CMD_EXTENDED
 
-from saga_overlay.backend import ancestors, is_reserved
-from saga_overlay_backends.fsspec._drivers.base import UNMET, Attributes, RequestError
+from saga_overlay.backend import UNMET, Attributes, RequestError, ancestors, is_reserved
 from saga_overlay_backends.fsspec._drivers.generic import EXACT, Generic, owners
 
 _TIMEOUT: Final = 30.0

@@ -12,16 +12,19 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
-from saga_overlay.backend import cancellation
-from saga_overlay_backends.fsspec._drivers.base import BAD_INPUT, RequestError
+from saga_overlay.backend import RequestError, cancellation
+from saga_overlay_backends.fsspec._drivers.base import BAD_INPUT
 
 if TYPE_CHECKING:
     import aiohttp
 
 _T = TypeVar("_T")
 _current: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+#: A gateway that gives up says nothing about the server behind it.
+GATEWAY_FAILURES: Final = (502, 504)
 
 
 class HeldBackError(RequestError):
@@ -125,8 +128,7 @@ def _tracer() -> aiohttp.TraceConfig:
         current().check()
 
     async def ended(_session: Any, _context: Any, reply: Any) -> None:
-        # A gateway that gives up says nothing about the server behind it.
-        current().answered += reply.response.status not in (502, 504)
+        current().answered += reply.response.status not in GATEWAY_FAILURES
 
     tracer = aiohttp.TraceConfig()
     tracer.on_request_start.append(started)

@@ -1,4 +1,4 @@
-"""The files as one call sees them: the store, under the layers of its tool call and turn."""
+"""A change set as an agent's tools see it: whole files, directories, and results for errors."""
 
 from __future__ import annotations
 
@@ -14,13 +14,10 @@ from typing import Final, TypeVar
 
 import anyio
 
-from saga_overlay._changes.change_set import View as StoredView
-from saga_overlay._commit.lock_manager import Branch
+from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
 from saga_overlay._model.paths import ancestors, is_valid
-from saga_overlay._runtime.interrupts import look
-from saga_overlay.backend import Kind, Skip, one_level
-from saga_overlay.deepagents._layer import Layer
+from saga_overlay.backend import Kind, one_level
 
 _T = TypeVar("_T")
 
@@ -49,34 +46,30 @@ class Budget:
         return self.spent
 
 
-class Onlooker(Branch):
-    """For a read-only store, which must not write in order to recover."""
-
-    async def look(
-        self, paths: list[str], work: Callable[[], _T], stop: Callable[[], None] | None = None
-    ) -> _T:
-        return await look(work, on_interrupt=stop, at=self.backend.location)
-
-    def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
-        return self.backend.scan(prefix, skip)
-
-
 class View:
-    """Each look at the store first recovers what a crash has left on those paths.
+    """For one call. Only what it reads of a file's content is recorded in the change set."""
 
-    The branch of a transaction that commits also validates the content that was read through it.
-    """
-
-    def __init__(self, branch: Branch, layers: Sequence[Layer]) -> None:
-        self._branch = branch
-        self._stored = StoredView(branch)
-        self._layers = layers
+    def __init__(self, changes: ChangeSet) -> None:
+        self._changes = changes
+        self._base = changes.base
         self._infos = {"": Info(Kind.DIRECTORY)}
         self._digests: dict[str, str | None] = {}
+        self.spell = changes.spell
 
     @property
     def is_local(self) -> bool:
-        return self._branch.backend.local_root is not None
+        return self._base.backend.local_root is not None
+
+    def write(self, path: str, data: bytes) -> None:
+        self._changes.staged.write(path, data)
+
+    async def remove(self, path: str, kind: Kind) -> None:
+        """A directory goes with all that is in it."""
+        if kind is Kind.DIRECTORY:
+            self._changes.move_tree(path, await self._changes.listing(path), None)
+        else:
+            await self._changes.kind(path)  # So that the commit relies on its being a file.
+            self._changes.staged.put(path, None)
 
     async def info(self, path: str) -> Info:
         return (await self.infos([path]))[path]
@@ -85,9 +78,9 @@ class View:
         """No content is fetched."""
         staged = {path: self._staged(path) for path in paths}
         if unknown := [p for p, found in staged.items() if found is None and p not in self._infos]:
-            self._infos |= await self._branch.look(unknown, lambda: self._inspect(unknown))
+            self._infos |= await self._base.look(unknown, lambda: self._inspect(unknown))
         return {
-            path: _info(found) if found is not None else self._infos[path]
+            path: _info_of(found) if found is not None else self._infos[path]
             for path, found in staged.items()
         }
 
@@ -99,7 +92,7 @@ class View:
         return None
 
     async def content(self, path: str) -> bytes | Kind:
-        """A file's content or what is there instead, under the layers as they are on return."""
+        """A file's content or what is there instead, given what is staged on return."""
         if (found := self._staged(path)) is not None:
             return found
         stored = await self._read(path)
@@ -109,7 +102,7 @@ class View:
         if (found := self._staged(path)) is not None:
             return digest_of(found)
         if path not in self._digests:
-            self._digests[path] = (await self._stored.entry(path)).sha256
+            self._digests[path] = (await self._changes.entry(path)).sha256
         return self._digests[path]
 
     async def listing(
@@ -125,14 +118,19 @@ class View:
             allowed.spent = True
 
         found: dict[str, Kind] = {}
-        if not any(layer.hides(directory) for layer in self._layers):
-            scan, how = self._branch.scan, skip if deep else one_level
-            stored = await self._branch.look([directory], lambda: scan(directory, how), stop)
+        staged = self._changes.staged
+        if self._staged(directory) is not Kind.MISSING:
+            scan, how = self._base.scan, skip if deep else one_level
+            stored = await self._base.look([directory], lambda: scan(directory, how), stop)
             for path, kind in stored.items():
-                unentered = Kind.DIRECTORY if kind is Kind.SKIPPED else kind
-                found[path] = unentered if is_valid(path) else Kind.SKIPPED
-        for layer in self._layers:
-            found = layer.over(directory, found, deep=deep)
+                if path not in staged.removed and not staged.is_in_removed_directory(path):
+                    unentered = Kind.DIRECTORY if kind is Kind.SKIPPED else kind
+                    found[path] = unentered if is_valid(path) else Kind.SKIPPED
+        for path in staged.below(directory, deep=deep):
+            if (now := staged.kind(path)) is Kind.MISSING:
+                found.pop(path, None)
+            elif now is not None:
+                found[path] = now
         return found
 
     async def each(
@@ -150,21 +148,26 @@ class View:
                     results[index] = error
 
         if len(paths) > 1:
-            await self._branch.look(list(paths), lambda: None)
+            await self._base.look(list(paths), lambda: None)
         async with anyio.create_task_group() as group:
             for _ in paths[:WIDTH]:
                 group.start_soon(drain)
         return [results[index] for index in range(len(paths))]
 
     def _staged(self, path: str) -> bytes | Kind | None:
-        for layer in reversed(self._layers):
-            if (found := layer.find(path)) is not None:
-                return found
-        return None if path else Kind.DIRECTORY
+        """A staged file's content, what is there instead, or ``None`` if the store decides."""
+        staged = self._changes.staged
+        if (file := staged.files.get(path)) is not None:
+            [data] = file.parts()
+            assert isinstance(data, bytes)
+            return data
+        if not path:
+            return Kind.DIRECTORY
+        return staged.kind(path) or (Kind.MISSING if staged.is_in_removed_directory(path) else None)
 
     async def _read(self, path: str) -> bytes | Kind:
         try:
-            return await self._stored.read(path)
+            return await self._changes.read(path)
         except NotFoundError:
             return Kind.MISSING
         except InvalidInputError:
@@ -173,7 +176,7 @@ class View:
             raise
 
     def _inspect(self, paths: list[str]) -> dict[str, Info]:
-        backend, infos = self._branch.backend, {}
+        backend, infos = self._base.backend, {}
         root = backend.local_root
         for path, entry in backend.inspect(paths, digest=False).items():
             size = entry.size if entry.kind is Kind.FILE else 0
@@ -189,5 +192,5 @@ def digest_of(found: bytes | Kind) -> str | None:
     return None if isinstance(found, Kind) else sha256(found).hexdigest()
 
 
-def _info(found: bytes | Kind) -> Info:
+def _info_of(found: bytes | Kind) -> Info:
     return Info(found) if isinstance(found, Kind) else Info(Kind.FILE, len(found))

@@ -8,7 +8,7 @@ from saga_overlay._model.paths import check_prefix, is_reserved
 
 
 class TraversalError(InvalidInputError):
-    """``FilesystemBackend`` raises for such a path, where other faults come back as results."""
+    """The path could lead out of the root. A framework may treat that apart from other faults."""
 
 
 def resolve(given: str) -> str:

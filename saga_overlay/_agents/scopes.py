@@ -13,16 +13,17 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from saga_overlay._changes.spelling import Spelling
+from saga_overlay._agents.operations import Operation, Read, RefusalError
+from saga_overlay._agents.text import MismatchError
+from saga_overlay._agents.view import View
+from saga_overlay._changes.base import Base
+from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
     SagaError,
     TransactionClosedError,
 )
-from saga_overlay.deepagents._layer import Layer
-from saga_overlay.deepagents._operations import Operation, Read, RefusalError
-from saga_overlay.deepagents._view import View
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,27 +43,30 @@ class State(enum.Enum):
 
 
 class Scope:
-    def __init__(self, outer: Scope | None) -> None:
+    def __init__(self, outer: Scope | None, base: Base) -> None:
+        """``base`` is never read through: each call forks the changes with one of its own."""
         self.outer = outer
         self.state = State.OPEN
-        self.layer = Layer()
+        inside = open_scopes(outer)
+        self.changes: ChangeSet = inside[0].changes.fork() if inside else ChangeSet(base)
         self.calls: list[Call] = []
-        #: That of the outermost scope serves all those in it.
-        self.spelling: Spelling | None = None
         #: Held while it is changed, and while it ends.
         self.lock = asyncio.Lock()
-        self._changes = 0
-        self._began_at = outer._changes if outer else 0
         self._pid = os.getpid()
 
     def is_on_top_of(self, other: Scope) -> bool:
         """Whether the other is just as this one found it."""
-        return other is self.outer and other._changes == self._began_at
+        staged = self.changes.staged
+        return staged.beneath is other.changes.staged and not staged.is_stale
 
-    def absorb(self, layer: Layer, calls: Sequence[Call]) -> None:
-        self.layer.absorb(layer)
+    def absorb(self, changes: ChangeSet, calls: Sequence[Call]) -> None:
+        self.changes.merge(changes)
         self.calls += calls
-        self._changes += 1
+
+    def end(self, state: State) -> None:
+        """A scope that outlives this one then sees through it."""
+        self.state = state
+        self.changes.staged.clear()
 
 
 def has_changes(calls: Sequence[Call]) -> bool:
@@ -72,10 +76,6 @@ def has_changes(calls: Sequence[Call]) -> bool:
 def open_scopes(scope: Scope | None) -> list[Scope]:
     """From the innermost outwards. What outlives a scope that was kept belongs to the next."""
     return [each for each in _outwards(scope) if each.state is State.OPEN]
-
-
-def layers(scope: Scope | None) -> list[Layer]:
-    return [each.layer for each in reversed(open_scopes(scope))]
 
 
 def receiver(scope: Scope | None) -> Scope | None:
@@ -93,7 +93,7 @@ def receiver(scope: Scope | None) -> Scope | None:
     return next(iter(open_scopes(scope)), None)
 
 
-async def replay(calls: Sequence[Call], view: View, layer: Layer) -> Sequence[Call]:
+async def replay(calls: Sequence[Call], view: View) -> Sequence[Call]:
     changed = [c.operation for c in calls if not isinstance(c.operation, Read)]
     await view.infos({path for operation in changed for path in operation.paths})
     stored = {path for call in calls if call.is_stored for path in call.operation.paths}
@@ -106,12 +106,12 @@ async def replay(calls: Sequence[Call], view: View, layer: Layer) -> Sequence[Ca
 
     for call in calls:
         try:
-            same = relied_on(await call.operation.apply(view, layer)) == relied_on(call.result)
+            same = relied_on(await call.operation.apply(view)) == relied_on(call.result)
         except SagaError:
             raise
         except FileNotFoundError:
             same = call.result == {}  # It deleted a directory that had no files left.
-        except (OSError, UnicodeError, RefusalError):
+        except (OSError, UnicodeError, RefusalError, MismatchError):
             same = False
         if not same:
             detail = "another writer has changed it meanwhile"

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from saga_overlay._agents import text
+from saga_overlay._agents.paths import not_regular, os_error
+from saga_overlay._agents.view import View
 from saga_overlay.backend import Kind
-from saga_overlay.deepagents import _text
-from saga_overlay.deepagents._layer import Layer
-from saga_overlay.deepagents._paths import not_regular, os_error
-from saga_overlay.deepagents._view import View
 
 
 class Operation(Protocol):
     @property
     def paths(self) -> Sequence[str]: ...
 
-    async def apply(self, view: View, layer: Layer) -> object:
-        """Change ``layer``, the top one of ``view``. The result is all that the caller relies on.
+    async def apply(self, view: View) -> object:
+        """Make its changes in the view. The result is all that the caller relies on.
 
-        It is refused by an ``OSError``, a ``UnicodeError`` or a :class:`RefusalError`.
+        It is refused by an ``OSError``, a ``UnicodeError`` or a :class:`RefusalError`, and an edit
+        also by a ``MismatchError``.
         """
 
 
@@ -46,8 +46,8 @@ class Read:
     def paths(self) -> Sequence[str]:
         return [self.path]
 
-    async def apply(self, view: View, layer: Layer) -> str | None:
-        return await view.digest(self.path)
+    async def apply(self, view: View) -> str | None:
+        return await view.digest(await view.spell(self.path, new=False))
 
 
 @dataclass(frozen=True)
@@ -58,27 +58,17 @@ class Write:
     def paths(self) -> Sequence[str]:
         return [path for path, _ in self.files]
 
-    async def apply(self, view: View, layer: Layer) -> None:
+    async def apply(self, view: View) -> None:
         problems = {}
-        await view.infos(self.paths)
-        for index, (path, data) in enumerate(self.files):
+        files = [(await view.spell(path), data) for path, data in self.files]
+        await view.infos(path for path, _ in files)
+        for index, (path, data) in enumerate(files):
             if problem := await _in_the_way(view, path):
                 problems[index] = problem
             else:
-                layer.write(path, data)
+                view.write(path, data)
         if problems:
             raise BatchError(problems)
-
-
-@dataclass(frozen=True)
-class StartArchive(Write):
-    """deepagents' own summarizer makes this write when it finds no archive, or fails to read it."""
-
-    async def apply(self, view: View, layer: Layer) -> None:
-        ((path, data),) = self.files
-        if isinstance(found := await view.content(path), bytes) and not data.startswith(found):
-            raise RefusalError("it would replace an archive's history; edit it, or delete it first")
-        await super().apply(view, layer)
 
 
 @dataclass(frozen=True)
@@ -92,17 +82,15 @@ class Edit:
     def paths(self) -> Sequence[str]:
         return [self.path]
 
-    async def apply(self, view: View, layer: Layer) -> int:
-        found = await view.content(self.path)
+    async def apply(self, view: View) -> int:
+        found = await view.content(path := await view.spell(self.path, new=False))
         if isinstance(found, Kind):
-            raise not_regular(self.path) if found is Kind.OTHER else FileNotFoundError(self.path)
-        result = _text.replace(found.decode(), self.old, self.new, self.everywhere)
-        if isinstance(result, str):
-            raise RefusalError(result)
-        if problem := await _in_the_way(view, self.path):
+            raise not_regular(path) if found is Kind.OTHER else FileNotFoundError(path)
+        edited, count = text.replace(found.decode(), self.old, self.new, self.everywhere)
+        if problem := await _in_the_way(view, path):
             raise problem
-        layer.write(self.path, result[0].encode())
-        return result[1]
+        view.write(path, edited.encode())
+        return count
 
 
 @dataclass(frozen=True)
@@ -113,22 +101,23 @@ class Delete:
     def paths(self) -> Sequence[str]:
         return [self.path]
 
-    async def apply(self, view: View, layer: Layer) -> dict[str, int]:
+    async def apply(self, view: View) -> dict[str, int]:
         """The size of each file. One that is added or grows later is not deleted unseen."""
-        kind = (await view.info(self.path)).kind
+        top = await view.spell(self.path, new=False)
+        kind = (await view.info(top)).kind
         if kind is Kind.MISSING:
-            raise FileNotFoundError(self.path)
-        found: dict[str, Kind] = {self.path: kind}
+            raise FileNotFoundError(top)
+        found: dict[str, Kind] = {top: kind}
         if kind is Kind.DIRECTORY:
-            found = await view.listing(self.path, deep=True)
+            found = await view.listing(top, deep=True)
         for path, kind in found.items():
             if kind is Kind.OTHER:
                 raise not_regular(path)
             if kind is Kind.SKIPPED:
                 raise os_error(errno.EACCES, path.rpartition("/")[0])
         infos = await view.infos(path for path, kind in found.items() if kind is Kind.FILE)
-        for path in [self.path] if self.path else [path for path in found if "/" not in path]:
-            layer.remove(path)
+        for path in [top] if top else [path for path in found if "/" not in path]:
+            await view.remove(path, found.get(path, Kind.DIRECTORY))
         return {path: info.size for path, info in infos.items()}
 
 

@@ -3,8 +3,6 @@
 import re
 from typing import Final
 
-from deepagents.backends.utils import perform_string_replacement
-
 _ENDING: Final = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
 
 
@@ -12,11 +10,23 @@ def with_line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def replace(text: str, old: str, new: str, everywhere: bool) -> tuple[str, int] | str:
-    """The new text and the number of replacements, or what to tell the model."""
-    old, new = with_line_feeds(old), with_line_feeds(new)
-    result = perform_string_replacement(with_line_feeds(text), old, new, everywhere)
-    if isinstance(result, str) or "\r" not in text:
+class MismatchError(Exception):
+    """The text to replace is empty, is not there, or is there several times."""
+
+    def __init__(self, text: str, old: str) -> None:
+        super().__init__(f"the text to replace is there {text.count(old) if old else 0} times")
+        #: Both with line feeds, for a framework that has its own words for this.
+        self.text, self.old = text, old
+
+
+def replace(text: str, old: str, new: str, everywhere: bool) -> tuple[str, int]:
+    """The new text, and the number of replacements."""
+    plain, old, new = with_line_feeds(text), with_line_feeds(old), with_line_feeds(new)
+    count = plain.count(old) if old else 0
+    if count == 0 or (count > 1 and not everywhere):
+        raise MismatchError(plain, old)
+    result = plain.replace(old, new), count
+    if "\r" not in text:
         return result
     endings = re.compile(_ENDING)
 

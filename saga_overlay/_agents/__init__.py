@@ -1,0 +1,1 @@
+"""What an agent's file tools need, whatever the framework. None is imported here."""

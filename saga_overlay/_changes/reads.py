@@ -1,0 +1,77 @@
+"""What a change set has seen of the store, for a commit to check again. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from saga_overlay._model.errors import ConflictError, ConflictReason
+from saga_overlay._model.paths import ancestors, escaped, is_within
+from saga_overlay.backend import Entry, Kind, Operation, Skip
+
+
+class Reads:
+    def __init__(self) -> None:
+        #: An entry without a digest says only that the changes rely on its kind.
+        self.entries: dict[str, Entry] = {}
+        #: The files that were found below each prefix, by what the listing passed over.
+        self.listings: dict[str, dict[Skip | None, set[str]]] = {}
+        #: Paths that the user gave an ``expect=`` for.
+        self.expected: set[str] = set()
+
+    def saw(self, path: str, entry: Entry) -> None:
+        first = self.entries.get(path)
+        if first is not None and not agrees(first, entry):
+            raise self.conflict([path])
+        if first is None or first.sha256 is None:
+            self.entries[path] = entry
+
+    def listed(self, prefix: str, skip: Skip | None, found: Mapping[str, Kind]) -> None:
+        # A detached transaction journals these names.
+        files = {escaped(path) for path, kind in found.items() if kind is Kind.FILE}
+        if moved := self.listings.setdefault(prefix, {}).setdefault(skip, files) ^ files:
+            raise ConflictError(ConflictReason.DRIFT, moved)
+
+    def conflict(self, paths: list[str]) -> ConflictError:
+        if failed := self.expected.intersection(paths):
+            return ConflictError(ConflictReason.FAILED_EXPECTATION, failed)
+        return ConflictError(ConflictReason.DRIFT, paths)
+
+    def published(self, operations: Iterable[Operation]) -> None:
+        """Take in changes that have reached the store. They are no conflict with these reads."""
+        if not (self.entries or self.listings):
+            return
+        above: dict[str, list[str]] = {}
+        for operation in operations:
+            path, parent = operation.path, operation.path.rpartition("/")[0]
+            self.entries.pop(path, None)
+            self.expected.discard(path)
+            for prefix in self._forget_directory(parent, above):
+                for skip, files in self.listings[prefix].items():
+                    if operation.after.kind is not Kind.FILE:
+                        files.discard(path)
+                    elif is_listed(path, prefix, skip):
+                        files.add(path)
+
+    def _forget_directory(self, path: str, done: dict[str, list[str]]) -> list[str]:
+        """Drop its entry and those above it, once. Returns the ones among them that were listed."""
+        if path not in done:
+            self.entries.pop(path, None)
+            outer = self._forget_directory(path.rpartition("/")[0], done) if path else []
+            done[path] = [*outer, path] if path in self.listings else outer
+        return done[path]
+
+
+def is_listed(path: str, prefix: str, skip: Skip | None) -> bool:
+    """Whether a scan of ``prefix`` would show a file at ``path``."""
+    if path == prefix or not is_within(path, prefix):
+        return False
+    inner = (parent for parent in ancestors(path) if len(parent) > len(prefix))
+    return skip is None or not (
+        skip(path, Kind.FILE) or any(skip(parent, Kind.DIRECTORY) for parent in inner)
+    )
+
+
+def agrees(seen: Entry, now: Entry) -> bool:
+    """Whether two looks at a path could have been at the same content."""
+    unknown = seen.sha256 is None or now.sha256 is None
+    return seen.kind is now.kind and (unknown or seen.sha256 == now.sha256)

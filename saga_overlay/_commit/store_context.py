@@ -1,0 +1,18 @@
+"""What the transactions of one open store share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from saga_overlay._commit.wait_queue import WaitQueue
+from saga_overlay._history.captures import Captured
+from saga_overlay._recovery.recoverer import Recoverer
+from saga_overlay._runtime.throttle import Throttle
+
+
+@dataclass(frozen=True)
+class StoreContext:
+    recoverer: Recoverer
+    wait_queue: WaitQueue = field(default_factory=WaitQueue)
+    throttle: Throttle = field(default_factory=Throttle)
+    snapshots: dict[str, Captured] = field(default_factory=dict)

@@ -1,0 +1,47 @@
+"""The calls whose blocking form is more than the async one behind the bridge."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import saga_overlay as so
+from saga_overlay._api.retries import Retries
+from saga_overlay._model.paths import PathArg
+from saga_overlay._runtime.bridge import Bridge
+from saga_overlay.sync._arguments import Blocking
+from saga_overlay.sync._streams import reading, writing
+
+_T = TypeVar("_T")
+
+
+def run(
+    store: Blocking[so.Store],
+    wrap: Callable[[Bridge, so.Transaction], Any],
+    fn: Callable[[Any], _T],
+    *,
+    retries: int,
+    **options: Any,
+) -> _T:
+    """``fn`` runs in the calling thread."""
+    if inspect.iscoroutinefunction(fn):
+        raise so.InvalidInputError("run() here takes a plain function, not an async one")
+    attempts, bridge = Retries(retries), store._bridge
+    while True:
+        try:
+            with bridge.enter(store._inner._transaction(attempts, **options)) as tx:
+                return fn(wrap(bridge, tx))
+        except Exception as error:
+            time.sleep(attempts.pause_after(error))
+
+
+@contextlib.contextmanager
+def open(files: Blocking[Any], path: PathArg, mode: str) -> Iterator[Any]:
+    """It gives the standard library's file objects."""
+    wrap: Any = reading if mode == "rb" else writing
+    bridge = files._bridge
+    with bridge.enter(files._inner.open(path, mode)) as handle, wrap(bridge, handle) as file:
+        yield file
