@@ -34,10 +34,19 @@ CODE = code_in_the_user_docs()
 SHOWN = set(re.findall(r"\w+", CODE)) | set(re.findall(r"[\w-]+", CODE))
 
 
+def unpacked(function, options):
+    """The keywords behind ``**options: Unpack[...]``."""
+    declared = re.fullmatch(r"Unpack\[(\w+)\]", str(options.annotation))
+    names = inspect.unwrap(function).__globals__[declared[1]].__annotations__ if declared else ()
+    return [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+
+
 def parameters(function):
     """Without the annotations, which may be reworded."""
     signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    if bare and bare[-1].kind == bare[-1].VAR_KEYWORD:
+        bare[-1:] = unpacked(function, signature.parameters[bare[-1].name]) or bare[-1:]
     bare = [p for p in bare if p.kind != p.KEYWORD_ONLY or p.name in SHOWN]
     for n, parameter in enumerate(bare):
         if inspect.isfunction(parameter.default):

@@ -106,7 +106,11 @@ def twin(function, *, method):
         body = [call if result == "None" else f"return {call}"]
     if not method:
         target = "target" if any(a.arg == "target" for a in function.args.args) else ""
-        body = [f"with bridge_for({target}) as bridge:", *(f"    {line}" for line in body)]
+        opening = f"with bridge_for({target}) as bridge"
+        if body[0].startswith("with "):
+            body[0] = body[0].replace("with ", f"{opening}, ", 1)
+        else:
+            body = [f"{opening}:", *(f"    {line}" for line in body)]
     signature = copy.deepcopy(function.args)
     for argument in ast.walk(signature):
         if isinstance(argument, ast.arg) and argument.annotation:
@@ -151,11 +155,8 @@ def imports_for(text, modules):
 
 
 def generate():
-    public, lines, modules = (
-        importlib.import_module("saga_overlay").__all__,
-        [],
-        {*FUNCTION_MODULES},
-    )
+    public = importlib.import_module("saga_overlay").__all__
+    lines, modules = [], {*FUNCTION_MODULES}
     for name, (bases, sources) in CLASSES.items():
         lines += ["@final"] * (name in public) + [f"class {name}({bases}):"]
         for number, (source, module) in enumerate(sources.items()):
@@ -168,7 +169,8 @@ def generate():
         for function in functions_in(source_of(module)):
             lines += twin(function, method=False) if function.name in public else []
     body = "\n".join(lines)
-    imports, aliases = imports_for(body, modules)
+    _, aliases = imports_for(body, modules)
+    imports, _ = imports_for("\n".join([*aliases, body]), modules)
     return tidy("\n".join([HEADER.format(imports="\n".join(imports)), *aliases, body]))
 
 
