@@ -266,7 +266,7 @@ class Files:
             )
 
     async def _move_tree(self, directory: str, destination: str | None) -> None:
-        """Without a ``destination``, delete it."""
+        """Move a directory with all that is in it, or delete it if ``destination`` is ``None``."""
         listing = await self._changes.listing(directory)
         self._gate.check()
         if destination is not None:

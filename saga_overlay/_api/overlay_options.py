@@ -18,7 +18,7 @@ class SourceOptions(TypedDict, total=False):
     exclude: str | Iterable[str]
     #: The storage options of a source at a URL.
     source_options: Mapping[str, Any] | None
-    #: That of a zip file's names, if it is not UTF-8.
+    #: The encoding of a zip file's names, if it is not UTF-8.
     zip_encoding: str | None
 
 

@@ -29,13 +29,13 @@ class OpenTarget:
 
 
 class _FileSystem(Protocol):
-    """fsspec's. It is described here so that fsspec is imported only where it is used."""
+    """An fsspec filesystem, described here so that fsspec is imported only where it is used."""
 
     def pipe_file(self, path: Any, value: Any, /) -> Any: ...
 
 
 class _AgentBackend(Protocol):
-    """That of deepagents, which is an extra."""
+    """A deepagents backend, described here because deepagents is optional."""
 
     def upload_files(self, files: Any, /) -> Any: ...
 

@@ -34,7 +34,7 @@ from saga_overlay.backend import Backend
 #: Opens a target for as long as the transaction's block lasts.
 Reach: TypeAlias = Callable[["Transaction", Target, StoreOptions], Awaitable[StoreContext]]
 
-#: The operations that the running task is inside, as it is in a step's callback.
+#: The exclusive sections that the running task is inside, as it is in a step's callback.
 _inside: ContextVar[tuple[_Exclusive, ...]] = ContextVar("inside", default=())
 
 #: Stands in for a ``wait_timeout`` of 0, which is about other transactions, and not its own tasks.
@@ -224,7 +224,7 @@ class Transaction(OverlayFiles):
         self._refuse_in_step(what)
         while self._running is not None:
             await self._running.over.wait()
-        with self._holding() as operation, operation.scope:
+        with self._holding() as exclusive, exclusive.scope:
             await self._gate.freeze(what)
             try:
                 return await work()
@@ -242,15 +242,15 @@ class Transaction(OverlayFiles):
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[_Exclusive]:
-        operation = self._running = _Exclusive()
-        _inside.set((*_inside.get(), operation))
+        exclusive = self._running = _Exclusive()
+        _inside.set((*_inside.get(), exclusive))
         try:
-            yield operation
+            yield exclusive
         finally:
-            leave(_inside, operation)
+            leave(_inside, exclusive)
             self._gate.thaw()
             self._running = None
-            operation.over.set()
+            exclusive.over.set()
 
     def _stop_taking_changes(self) -> None:
         self._gate.calls.check()

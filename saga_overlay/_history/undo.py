@@ -65,7 +65,7 @@ def footprint_of(entry: HistoryEntry) -> Footprint:
 
 
 async def stage_undo(changes: ChangeSet, entry: HistoryEntry) -> None:
-    """For a change set that is empty. Claim the entry's paths first, or they may change."""
+    """Stage the reverse of an entry in an empty change set. The caller has claimed its paths."""
     traces = list(history.traces(BranchLog([Batch(operations=entry.operations)])))
     undo = _Undo(changes, entry.id, traces)
     await io(undo.stage, on_interrupt=undo.monitor.stop, at=changes.backend.location)
@@ -108,7 +108,7 @@ class _Undo:
             elif trace.was is Kind.DIRECTORY and (
                 path in emptied or found[path].kind is not Kind.DIRECTORY
             ):
-                # Like another than itself, so that one made in its place has to make way.
+                # Not like itself, so that a directory which was made in its place is replaced.
                 staged.make_directory(path, like="")
             if trace.holder is not None:
                 staged.revived[path] = self._id, trace.holder

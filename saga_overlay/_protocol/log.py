@@ -55,7 +55,7 @@ class BranchLog:
         #: Those that were compensated while the transaction went on. Their slots remain.
         self.undone: list[Operation] = []
         self.note: Note | None = None
-        #: In the lead: the other stores. In one of those: the lead.
+        #: The lead's log has ``joined``, the other stores. Each of those ``follows`` the lead.
         self.joined: list[Joined] = []
         self.follows: Follows | None = None
         self.detachments: list[Detachment] = []
@@ -125,7 +125,7 @@ class BranchLog:
         return list({operation.path: operation for operation in self.operations[first:]}.values())
 
     def drain(self) -> Iterator[Operation]:
-        """Give up the operations one by one. To free very many at once holds every thread up."""
+        """Give up the operations one by one. Freeing very many at once would hold the GIL."""
         operations = self.operations[::-1]
         self.done, self.operations, self.by_path = [], [], {}
         while operations:

@@ -27,7 +27,7 @@ def addresses_in(log: BranchLog) -> list[str]:
 
 def _is_address(text: str) -> bool:
     module, _, name = text.partition(":")
-    return all(branch.isidentifier() for branch in (*module.split("."), name))
+    return all(part.isidentifier() for part in (*module.split("."), name))
 
 
 def _importable_name(module: object) -> str | None:

@@ -43,10 +43,10 @@ class _HeldError(Exception):
 class Adoption:
     id: str
     home: OpenStore
-    #: No other location is opened on a journal's word.
+    #: The other stores that the user has opened. A location that a journal names is never opened.
     peers: Sequence[OpenStore] = ()
     monitor: Monitor
-    #: That of the transaction which ran into this one.
+    #: The monitor of the transaction that ran into this one.
     blocked: Monitor | None = None
     #: The user asked for a recovery, and with ``named`` for this very one.
     explicit: bool = False
@@ -54,7 +54,7 @@ class Adoption:
     resolve: Resolve | None = None
     #: Roll it back even if it could be resumed.
     abort: bool = False
-    #: If not, it only frees the files.
+    #: If false, it only frees the files, and leaves the cleanup to a later recovery.
     tidying: bool = True
 
     def __post_init__(self) -> None:
@@ -112,7 +112,7 @@ class Adoption:
         return await resolver.run()
 
     def _adopt_at_home(self) -> Session | None:
-        """It looks first, so that it gets in nobody's way for nothing."""
+        """Check first, since even a brief adoption would block whoever is entitled to it."""
         return None if self._is_spoken_for() else self._adopt(self.home.backend)
 
     def _is_spoken_for(self) -> bool:
@@ -183,7 +183,7 @@ class Adoption:
         return None
 
     def _assemble(self, own: BranchResolver) -> Resolver:
-        """A store is known by its journal, wherever it has moved, or by location and id."""
+        """A store is known by its journal, wherever it has moved, or by location and store id."""
         found, errors = list[tuple[OpenStore, Journal, BranchLog]](), dict[str, Exception]()
         members = {own.log.place: own}
         for peer in self.peers:
@@ -200,7 +200,7 @@ class Adoption:
                     members[log.place] = branch
                     if log.place == 0 and _knows_steps(peer, log):
                         self._registry = peer.registry
-        blank = {peer.backend: journal for peer, journal, h in found if h.place is None}
+        blank = {peer.backend: journal for peer, journal, log in found if log.place is None}
         if (lead := members.pop(0, None)) is None:
             return self._without_lead(list(members.values()), blank, errors)
         lead.freed = any(claim.drops == 0 for claim in journals.claims(lead.backend, self.id))
@@ -227,7 +227,7 @@ class Adoption:
         blank: dict[Backend, Journal],
         errors: dict[str, Exception],
     ) -> Resolver:
-        """One that never voted can only have aborted. For the others nothing is guessed."""
+        """A follower that never voted has aborted. One that has voted needs the lead's verdict."""
         follows = followers[0].log.follows
         assert follows is not None
         known = (journals.stores_of(branch.backend, branch.log) for branch in followers)
@@ -235,7 +235,7 @@ class Adoption:
         journal = next(
             (j for backend, j in blank.items() if backend.location == follows.lead), None
         )
-        asking = [s for s in followers if s.proposal is Verdict.ASK and s.landed is None]
+        asking = [f for f in followers if f.proposal is Verdict.ASK and f.landed is None]
         if journal is not None and (journal.verdicts or self._order):
             said = lifecycle.outcome(journal.verdicts) is Verdict.COMMIT
             for branch in asking:

@@ -59,7 +59,7 @@ def claimant(backend: Backend, id: str) -> Claimant | None:
 
 
 def claims(backend: Backend, id: str) -> list[Claim]:
-    """None, if they cannot be read."""
+    """Empty if they cannot be read."""
     with contextlib.suppress(JournalError):
         if found := claimant(backend, id):
             return [records.decode_claim(claim) for claim in found.claims or ()]

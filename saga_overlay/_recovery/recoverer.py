@@ -178,8 +178,8 @@ class Recoverer(OpenStore):
         """Settle a dead transaction that is in another's way.
 
         False if someone else is at it, or if it is detached and not to ``abort``. ``blocked``
-        is the monitor of the one that ran into it. Unless that is ``resuming`` it, it only needs
-        the files, and gets them even if the cleanup fails.
+        is the monitor of the transaction that ran into it. Unless ``resuming``, that one needs
+        only the files, so a failed cleanup does not stop it.
         """
         adoption = functools.partial(
             Adoption, id=id, home=self, peers=peers, monitor=Monitor(id), abort=abort
@@ -238,8 +238,8 @@ async def _settle(
                 await look(
                     functools.partial(store._refuse_if_open, claimant), at=store.backend.location
                 )
-            resting = id is None and claimant.detached_until > journals.now()
-            if not (claimant.live or resting):
+            detached = id is None and claimant.detached_until > journals.now()
+            if not (claimant.live or detached):
                 dead.append((claimant, store))
     settled, swept = dict[str, bool](), dict[str, None]()
     unresolved: dict[str, Pending] = {}

@@ -29,7 +29,7 @@ class _NeedsCheckError(Exception):
 
 
 class RecoveringBase(Base):
-    """It lists the open transactions once. One that dies later is met by the claims."""
+    """Lists the open transactions once. One that dies later is found when paths are claimed."""
 
     def __init__(
         self,

@@ -100,7 +100,7 @@ class Resolver:
             lead.forget(kept=last.done, turn=last.turn + 1)
             lead.append(Rewound())
 
-        # No abort shuts out a commit that the turn has sent, so only the wait can tell.
+        # A rewind writes no abort, so a commit that the turn has sent could still land.
         await self._wait_for_late_writes(lead)
         journal = await self._io(lead, lambda: lead.backend.journal(self.id))
         if journal.verdicts or not journal.records:
@@ -172,7 +172,10 @@ class Resolver:
                 await self._undo_step(branch, item)
 
     async def _wait_for_late_writes(self, branch: BranchResolver) -> None:
-        """A write that arrived after its compensation would stay. Only a recoverer may leave."""
+        """A write that arrived after its compensation would stay.
+
+        Only a recoverer can be interrupted during the wait.
+        """
         if not (seconds := await self._io(branch, branch.session.grace)):
             return
         self.monitor.emit(Phase.WAITING, subject=self.id)

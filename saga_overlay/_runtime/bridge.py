@@ -83,9 +83,8 @@ class Bridge:
         job, ended, on_this_loop = _Job(self._loop, work, shortcut), anyio.Event(), loop_caller()
 
         def then() -> None:
-            with contextlib.suppress(
-                RuntimeError
-            ):  # The caller's loop is gone, and the caller too.
+            # If the caller's loop is gone, so is the caller.
+            with contextlib.suppress(RuntimeError):
                 on_this_loop(ended.set)
 
         shield = Shield(on_interrupt=job.cancel)
@@ -202,7 +201,7 @@ class SharedBridge:
 
     def get(self) -> Bridge:
         if sys.is_finalizing():
-            # A generator that is closed this late is owed no complaint.
+            # A generator that is closed at interpreter exit should end quietly.
             raise GeneratorExit if isinstance(sys.exception(), GeneratorExit) else exiting()
         with self._lock:
             self._bridge = self._bridge or Bridge(self._name)

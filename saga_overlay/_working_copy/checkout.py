@@ -85,10 +85,10 @@ class Checkout:
             status = local.stat()
         self.given[path] = Item(Kind.DIRECTORY, status.st_mode & 0o777, status.st_ino)
 
-    def add_file(self, path: str, content: StagedFile, mode: int | None) -> Entry:
+    def add_file(self, path: str, file: StagedFile, mode: int | None) -> Entry:
         """Copy a file whose stored metadata has ``mode``. Returns what its base was seen to be."""
-        opened = Kind.MISSING if content.base is None else self._changes.backend.open(content.base)
-        if isinstance(opened, Kind) and (opened is not Kind.MISSING or not content.chain):
+        opened = Kind.MISSING if file.base is None else self._changes.backend.open(file.base)
+        if isinstance(opened, Kind) and (opened is not Kind.MISSING or not file.chain):
             require_file(path, opened)
         digest, seen = hashlib.sha256(), MISSING
         base = io.BytesIO() if isinstance(opened, Kind) else opened
@@ -106,15 +106,13 @@ class Checkout:
             pour(base, copy)
             if base is opened:
                 seen = Entry(kind=Kind.FILE, size=copy.tell(), sha256=digest.hexdigest())
-            if content.chain:
-                parts = Joined(
-                    path, io.BytesIO(), 0, content.parts(), self._changes.spooler.open_slot
-                )
+            if file.chain:
+                parts = Joined(path, io.BytesIO(), 0, file.parts(), self._changes.spooler.open_slot)
                 pour(stack.enter_context(io.BufferedReader(parts)), copy)
             elif self._changes.backend.local_root is not None:
                 times = os.fstat(base.fileno())
                 os.utime(copy.fileno(), ns=(times.st_atime_ns, times.st_mtime_ns))
-            os.fchmod(copy.fileno(), self._mode_to_be(content, mode) & 0o777 | 0o400)
+            os.fchmod(copy.fileno(), self._mode_to_be(file, mode) & 0o777 | 0o400)
             self.given[path] = _file(os.fstat(copy.fileno()))._replace(sha256=digest.hexdigest())
         return seen
 
@@ -215,11 +213,11 @@ class Checkout:
         force = origin != path or item.inode != old.inode or not (old.mode or 0) & stat.S_IWUSR
         return Written(part, origin, None if mode == old.mode else mode, None, force)
 
-    def _mode_to_be(self, content: StagedFile, stored: int | None) -> int:
-        mode = content.mode or stored or self._plain_file & (content.readers or 0o777)
-        if content.executable is None:
+    def _mode_to_be(self, file: StagedFile, stored: int | None) -> int:
+        mode = file.mode or stored or self._plain_file & (file.readers or 0o777)
+        if file.executable is None:
             return mode
-        return mode | (mode & 0o444) >> 2 if content.executable else mode & ~0o111
+        return mode | (mode & 0o444) >> 2 if file.executable else mode & ~0o111
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -156,16 +156,16 @@ class WorkingCopy:
 
     async def _copy(self, files: list[str], directories: list[str]) -> None:
         backend, checkout = self._changes.backend, self._checkout
-        contents = {path: self._staged_files.get(path) or StagedFile(base=path) for path in files}
+        sources = {path: self._staged_files.get(path) or StagedFile(base=path) for path in files}
         origins = {path: self._changes.staged.origin(path) for path in directories}
         like = {path: path if origin is None else origin for path, origin in origins.items()}
-        like |= {path: content.like or path for path, content in contents.items()}
-        bases = {content.base for content in contents.values() if content.base is not None}
+        like |= {path: file.like or path for path, file in sources.items()}
+        bases = {file.base for file in sources.values() if file.base is not None}
 
         def work() -> list[Entry]:
             wanted = {*bases, *like.values()} - {""}
             stored = backend.inspect(wanted, digest=False, tick=self._monitor.tick)
-            self._check_size(contents.values(), stored)
+            self._check_size(sources.values(), stored)
 
             def mode_of(path: str, kind: Kind) -> int | None:
                 entry = stored.get(like[path])
@@ -178,7 +178,7 @@ class WorkingCopy:
             def add(path: str) -> Entry:
                 self._monitor.check()
                 try:
-                    return checkout.add_file(path, contents[path], mode_of(path, Kind.FILE))
+                    return checkout.add_file(path, sources[path], mode_of(path, Kind.FILE))
                 except NotFoundError:
                     raise ConflictError(ConflictReason.DRIFT, [path]) from None
 
@@ -190,16 +190,16 @@ class WorkingCopy:
                 return list(pool.map(add, files))
 
         seen = await self._changes.base.look(list(bases), work, self._monitor.stop)
-        for content, entry in zip(contents.values(), seen, strict=True):
-            if content.base is not None:
-                self._changes.reads.saw(content.base, entry)
+        for file, entry in zip(sources.values(), seen, strict=True):
+            if file.base is not None:
+                self._changes.reads.saw(file.base, entry)
 
     def _check_size(self, files: Iterable[StagedFile], stored: dict[str, Entry]) -> None:
         count = 0
-        for content in files:
+        for file in files:
             count += 1
-            self._size += 0 if content.base is None else stored[content.base].size
-            self._size += sum(len(p) if isinstance(p, bytes) else p.size for p in content.parts())
+            self._size += 0 if file.base is None else stored[file.base].size
+            self._size += sum(len(p) if isinstance(p, bytes) else p.size for p in file.parts())
         if self._size > limits.COPY_BYTES or count > limits.FILES:
             raise InvalidInputError(
                 f"{self._top or '.'!r} is too large to copy: at most {limits.COPY_BYTES} bytes in "

@@ -37,7 +37,7 @@ class Stat(Struct, frozen=True, kw_only=True, gc=False):
     version: str = ""
     #: ``None`` if the request does not tell them.
     attributes: Attributes | None = None
-    #: If not, another request tells more of them.
+    #: If false, ``attributes`` is partial, and the rest takes another request.
     complete: bool = True
     tagged: bool = False
     #: The user metadata, from a listing that tells it.
@@ -76,12 +76,12 @@ class Upload(abc.ABC):
     def borrow(self, source: str, stat: Stat, more: int) -> Sequence[Callable[[], None]] | None:
         """The requests that make a stored object the first parts, if the server can do that.
 
-        So many ``more`` bytes follow the object's.
+        ``more`` is the number of bytes that will follow the object's.
         """
         return None
 
     def gather(self) -> Sequence[Callable[[], None]]:
-        """After the last part: requests that must come before :meth:`complete`. Until none do."""
+        """Requests between the last part and :meth:`complete`. Called until it returns none."""
         return ()
 
     @abc.abstractmethod

@@ -10,8 +10,8 @@ _listeners: ContextVar[tuple[list[BaseException], ...]] = ContextVar("listeners"
 
 
 @contextlib.contextmanager
-def sounding() -> Iterator[None]:
-    """Tell those who are :func:`listening` of such an error, as it passes."""
+def reporting() -> Iterator[None]:
+    """Report an error that needs recovery to each :func:`listening` block, and raise it."""
     try:
         yield
     except BaseException as error:

@@ -11,25 +11,25 @@ from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._model.errors import ConflictError, SagaError
 from saga_overlay._model.paths import is_valid
 from saga_overlay._runtime.interrupts import Shield, as_saga_error
-from saga_overlay.deepagents._site import Site
+from saga_overlay.deepagents._handle import StoreHandle
 
 
 class Append:
     """It is made at once, whatever scope the caller is in."""
 
-    def __init__(self, site: Site, path: str, data: bytes) -> None:
-        self._site, self._path, self._data = site, path, data
+    def __init__(self, handle: StoreHandle, path: str, data: bytes) -> None:
+        self._handle, self._path, self._data = handle, path, data
         self._coordinator: Coordinator | None = None
         self._error: SagaError | None = None
         self._stopped = False
 
     def attempt(self) -> bool:
         """Try in this thread. Unless that commits it, :meth:`run` must follow."""
-        if (store := self._site.quiet_store()) is None or not is_valid(self._path):
+        if (store := self._handle.quiet_store()) is None or not is_valid(self._path):
             return False
         coordinator = Coordinator(store._context, wait_timeout=0, on_event=None)
         coordinator.lead.changes.staged.append(self._path, self._data)
-        if not self._site.lent.acquire(blocking=False):
+        if not self._handle.lent.acquire(blocking=False):
             return False
         self._coordinator = coordinator
         try:
@@ -38,7 +38,7 @@ class Append:
         except Exception as error:
             self._error = as_saga_error(error)
             return False
-        self._site.lent.release()
+        self._handle.lent.release()
         return True
 
     def stop(self) -> None:
@@ -47,16 +47,16 @@ class Append:
             self._coordinator.monitor.stop()
 
     async def run(self) -> None:
-        error, terms = self._error, replace(self._site.terms(), undoable=False)
+        error, terms = self._error, replace(self._handle.terms(), undoable=False)
         if self._coordinator is not None:
             try:
                 await self._coordinator.resolve(error, Shield())
             finally:
-                self._site.lent.release()
+                self._handle.lent.release()
             if self._coordinator.result is not None:
                 return
         if error is not None:
             if not (isinstance(error, ConflictError) and error.retryable and terms.retries):
                 raise error
             terms.retries -= 1
-        await self._site.run(lambda tx: tx.append(self._path, self._data), terms)
+        await self._handle.run(lambda tx: tx.append(self._path, self._data), terms)

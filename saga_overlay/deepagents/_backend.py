@@ -27,8 +27,8 @@ from saga_overlay._model.paths import check_prefix, join
 from saga_overlay._model.results import Capabilities, Commit, OnEvent
 from saga_overlay.deepagents import _reads, _writes
 from saga_overlay.deepagents._grep import Grep
+from saga_overlay.deepagents._handle import ARTIFACTS, StoreHandle, Terms, scopes
 from saga_overlay.deepagents._loop import acall, call
-from saga_overlay.deepagents._site import ARTIFACTS, Site, Terms, scopes
 from saga_overlay.deepagents._turn import Turn
 
 
@@ -72,12 +72,12 @@ class SagaBackend(BackendProtocol):
             retries=retries,
         )
         self._max_bytes = max_file_size_mb * (1 << 20)
-        self._site = Site(target, options, terms)
+        self._handle = StoreHandle(target, options, terms)
         if artifacts_root is not None:
             for name, names in ARTIFACTS.items():
                 root = check_prefix(artifacts_root.lstrip("/"))
-                self._site.add_artifacts(join(root, name), names)
-        self._capabilities = call(self._site.store).capabilities
+                self._handle.add_artifacts(join(root, name), names)
+        self._capabilities = call(self._handle.store).capabilities
 
     def __repr__(self) -> str:
         return f"<SagaBackend {self.location!r}>"
@@ -85,7 +85,7 @@ class SagaBackend(BackendProtocol):
     @property
     def location(self) -> str:
         """The path or URL of the root."""
-        return self._site.location
+        return self._handle.location
 
     @property
     def capabilities(self) -> Capabilities:
@@ -98,10 +98,10 @@ class SagaBackend(BackendProtocol):
         An exception discards them all. The options default to the backend's.
         """
         check_transaction_options(label, 0, None)
-        terms = self._site.terms()
+        terms = self._handle.terms()
         terms.label = terms.label if label is None else label
         terms.undoable = terms.undoable if undoable is None else undoable
-        return Turn(self._site, terms, must_be_outermost=bool(undoable))
+        return Turn(self._handle, terms, must_be_outermost=bool(undoable))
 
     def undo(self, id: str) -> Commit:
         """Change back what an undoable turn did, unless its files have changed since."""
@@ -112,10 +112,10 @@ class SagaBackend(BackendProtocol):
 
     def close(self) -> None:
         """Let go of the storage. A turn that is still open can no longer commit."""
-        call(self._site.close)
+        call(self._handle.close)
 
     async def aclose(self) -> None:
-        await acall(self._site.close)
+        await acall(self._handle.close)
 
     def __enter__(self) -> Self:
         return self
@@ -130,22 +130,22 @@ class SagaBackend(BackendProtocol):
         await self.aclose()
 
     def ls(self, path: str) -> LsResult:
-        return call(lambda: _reads.ls(self._site, path))
+        return call(lambda: _reads.ls(self._handle, path))
 
     async def als(self, path: str) -> LsResult:
-        return await acall(lambda: _reads.ls(self._site, path))
+        return await acall(lambda: _reads.ls(self._handle, path))
 
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
-        return call(lambda: _reads.read(self._site, file_path, offset, limit))
+        return call(lambda: _reads.read(self._handle, file_path, offset, limit))
 
     async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
-        return await acall(lambda: _reads.read(self._site, file_path, offset, limit))
+        return await acall(lambda: _reads.read(self._handle, file_path, offset, limit))
 
     def glob(self, pattern: str, path: str | None = None) -> GlobResult:
-        return call(lambda: _reads.glob(self._site, pattern, path))
+        return call(lambda: _reads.glob(self._handle, pattern, path))
 
     async def aglob(self, pattern: str, path: str | None = None) -> GlobResult:
-        return await acall(lambda: _reads.glob(self._site, pattern, path))
+        return await acall(lambda: _reads.glob(self._handle, pattern, path))
 
     def grep(
         self,
@@ -157,7 +157,7 @@ class SagaBackend(BackendProtocol):
         context_lines: int = 0,
     ) -> GrepResult:
         search = Grep(pattern, path, glob, max_count, context_lines, self._max_bytes)
-        return call(lambda: search.run(self._site))
+        return call(lambda: search.run(self._handle))
 
     async def agrep(
         self,
@@ -169,50 +169,50 @@ class SagaBackend(BackendProtocol):
         context_lines: int = 0,
     ) -> GrepResult:
         search = Grep(pattern, path, glob, max_count, context_lines, self._max_bytes)
-        return await acall(lambda: search.run(self._site))
+        return await acall(lambda: search.run(self._handle))
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return call(lambda: _reads.download(self._site, paths))
+        return call(lambda: _reads.download(self._handle, paths))
 
     async def adownload_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return await acall(lambda: _reads.download(self._site, paths))
+        return await acall(lambda: _reads.download(self._handle, paths))
 
     def write(self, file_path: str, content: str) -> WriteResult:
-        return call(lambda: _writes.write(self._site, file_path, content))
+        return call(lambda: _writes.write(self._handle, file_path, content))
 
     async def awrite(self, file_path: str, content: str) -> WriteResult:
-        return await acall(lambda: _writes.write(self._site, file_path, content))
+        return await acall(lambda: _writes.write(self._handle, file_path, content))
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
         return call(
-            lambda: _writes.edit(self._site, file_path, old_string, new_string, replace_all)
+            lambda: _writes.edit(self._handle, file_path, old_string, new_string, replace_all)
         )
 
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
         return await acall(
-            lambda: _writes.edit(self._site, file_path, old_string, new_string, replace_all)
+            lambda: _writes.edit(self._handle, file_path, old_string, new_string, replace_all)
         )
 
     def delete(self, file_path: str) -> DeleteResult:
-        return call(lambda: _writes.delete(self._site, file_path))
+        return call(lambda: _writes.delete(self._handle, file_path))
 
     async def adelete(self, file_path: str) -> DeleteResult:
-        return await acall(lambda: _writes.delete(self._site, file_path))
+        return await acall(lambda: _writes.delete(self._handle, file_path))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return call(lambda: _writes.upload(self._site, files))
+        return call(lambda: _writes.upload(self._handle, files))
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return await acall(lambda: _writes.upload(self._site, files))
+        return await acall(lambda: _writes.upload(self._handle, files))
 
     async def _undo(self, id: str) -> Commit:
-        if receiver(scopes.get().get(self._site)) is not None:
+        if receiver(scopes.get().get(self._handle)) is not None:
             raise InvalidInputError(
                 "an undo cannot be part of a turn or a tool call; make it after that has ended"
             )
-        store, terms = await self._site.store(), self._site.terms()
+        store, terms = await self._handle.store(), self._handle.terms()
         return await store.undo(id, wait_timeout=terms.wait_timeout, on_event=terms.on_event)

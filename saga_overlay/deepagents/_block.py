@@ -12,17 +12,19 @@ from saga_overlay._agents.scopes import State, has_changes, replay
 from saga_overlay.deepagents import _alarms
 from saga_overlay.deepagents._checkpoints import Inquiry, ainquire, inquire, note_kept, waiting
 from saga_overlay.deepagents._graph import current_task, not_repeated, questions
+from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
 from saga_overlay.deepagents._landing import Part, land
 from saga_overlay.deepagents._loop import acall, call
-from saga_overlay.deepagents._site import Site, Terms, scopes
 
 
 class Block:
-    def __init__(self, sites: Mapping[Site, Terms], alarms: Sequence[BaseException]) -> None:
+    def __init__(
+        self, handles: Mapping[StoreHandle, Terms], alarms: Sequence[BaseException]
+    ) -> None:
         # In one order everywhere, since their scopes are locked in it.
-        order = sorted(sites, key=lambda site: (site.location, id(site)))
-        self.scopes = {site: site.new_scope() for site in order}
-        self._sites = sites
+        order = sorted(handles, key=lambda handle: (handle.location, id(handle)))
+        self.scopes = {handle: handle.new_scope() for handle in order}
+        self._handles = handles
         self._alarms = alarms
         self._task = current_task()
 
@@ -54,24 +56,24 @@ class Block:
             raise self._alarms[0]
         async with contextlib.AsyncExitStack() as locks:
             parts = []
-            for site, scope in self.scopes.items():
+            for handle, scope in self.scopes.items():
                 await locks.enter_async_context(scope.lock)
                 calls = scope.calls
                 if pause:
                     calls = not_repeated(calls, self._task, pause, unfinished)
                 if has_changes(calls):
                     work, done = functools.partial(replay, calls), None if pause else scope
-                    parts.append(Part(site, scope.outer, work, self._sites[site], done))
+                    parts.append(Part(handle, scope.outer, work, self._handles[handle], done))
             await land(parts)
             for scope in self.scopes.values():
                 scope.end(State.DISCARDED if pause else State.KEPT)
 
 
 @contextlib.contextmanager
-def block(sites: Mapping[Site, Terms]) -> Iterator[Block]:
+def block(handles: Mapping[StoreHandle, Terms]) -> Iterator[Block]:
     """The changes that are made inside are discarded, unless :meth:`Block.keep` is called."""
     with _alarms.listening() as alarms:
-        outer, opened = scopes.get(), Block(sites, alarms)
+        outer, opened = scopes.get(), Block(handles, alarms)
         scopes.set({**outer, **opened.scopes})
         try:
             yield opened

@@ -13,7 +13,7 @@ from saga_overlay._agents.paths import TraversalError, resolve
 from saga_overlay._agents.view import Budget
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay.deepagents._failures import FAILURES, for_the_model, is_missing
-from saga_overlay.deepagents._site import Site
+from saga_overlay.deepagents._handle import StoreHandle
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Grep:
     context_lines: int
     max_bytes: float
 
-    async def run(self, site: Site) -> GrepResult:
+    async def run(self, handle: StoreHandle) -> GrepResult:
         if not isinstance(self.text, str):
             raise InvalidInputError(f"pattern must be str, not {type(self.text).__name__}")
         if self.context_lines < 0:
@@ -37,8 +37,8 @@ class Grep:
         search = Search(self.text, wanted, self.max_count, self.context_lines, self.max_bytes)
         budget = Budget(time.monotonic() + DEFAULT_GREP_TIMEOUT)
         try:
-            view = await site.view()
-            found = await search.run(view, await site.spell(resolve(self.path or "/")), budget)
+            view = await handle.view()
+            found = await search.run(view, await handle.spell(resolve(self.path or "/")), budget)
         except FAILURES as error:
             if is_missing(error) or isinstance(error, TraversalError):
                 return GrepResult(matches=[])

@@ -13,14 +13,14 @@ from saga_overlay._api.files import Files
 from saga_overlay._api.transaction import Transaction, is_same
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay.deepagents._graph import current_task
-from saga_overlay.deepagents._site import Site, Terms, scopes
+from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
 
 
 @dataclass
 class Part:
-    """The changes for one site."""
+    """The changes for one store."""
 
-    site: Site
+    handle: StoreHandle
     scope: Scope | None
     #: Makes them in a view, and returns the calls that made them.
     work: Callable[[View], Awaitable[Sequence[Call]]]
@@ -30,19 +30,21 @@ class Part:
     calls: Sequence[Call] = ()
 
 
-async def change(site: Site, operation: Operation) -> object:
-    is_artifact = not isinstance(operation, Delete) and all(map(site.is_artifact, operation.paths))
+async def change(handle: StoreHandle, operation: Operation) -> object:
+    is_artifact = not isinstance(operation, Delete) and all(
+        map(handle.is_artifact, operation.paths)
+    )
     is_stored = is_artifact and isinstance(operation, Write)
 
     async def work(view: View) -> list[Call]:
         return [Call(operation, await operation.apply(view), current_task(), is_stored)]
 
-    part = Part(site, scopes.get().get(site), work, site.terms())
-    (await site.store())._check("change a file")
+    part = Part(handle, scopes.get().get(handle), work, handle.terms())
+    (await handle.store())._check("change a file")
     if not is_artifact:
         await land([part])
         return part.calls[0].result
-    at_once = Part(site, None, work, replace(part.terms, undoable=False))
+    at_once = Part(handle, None, work, replace(part.terms, undoable=False))
     inside = open_scopes(part.scope)
     if not any(scope.changes.staged.decides(path) for scope in inside for path in operation.paths):
         await land([at_once])
@@ -66,14 +68,14 @@ async def land(parts: Sequence[Part]) -> None:
                 part.calls = part.done.calls
                 handed.append((into, part.done.changes, part))
             else:
-                changes = await part.site.changes_over(into)
+                changes = await part.handle.changes_over(into)
                 part.calls = await part.work(View(changes))
                 handed.append((into, changes, part))
         for into, _, _ in handed:
             receiver(into)  # It may have been rolled back meanwhile.
         try:
             if stored:
-                await stored[0].site.run(lambda tx: _stage(tx, stored), stored[0].terms)
+                await stored[0].handle.run(lambda tx: _stage(tx, stored), stored[0].terms)
         finally:
             # A cancellation can come out of a transaction that has committed.
             if not stored or stored[0].terms.result is not None:
@@ -91,7 +93,7 @@ async def _lock_receiver(scope: Scope | None, locks: contextlib.AsyncExitStack) 
 
 async def _stage(tx: Transaction, parts: Sequence[Part]) -> None:
     for part in parts:
-        store = await part.site.store()
+        store = await part.handle.store()
         store._check("start a transaction")
         files: Files = tx if is_same(store._backend, tx._branch.backend) else await tx.join(store)
         part.calls = await part.work(View(files._changes))

@@ -18,10 +18,10 @@ _shared = SharedBridge("saga-overlay-agents")
 
 
 def call(work: Callable[[], Awaitable[_T]], shortcut: Shortcut | None = None) -> _T:
-    with _alarms.sounding():
+    with _alarms.reporting():
         return _shared.get().block_on(work, shortcut)
 
 
 async def acall(work: Callable[[], Awaitable[_T]], shortcut: Shortcut | None = None) -> _T:
-    with _alarms.sounding():
+    with _alarms.reporting():
         return await _shared.get().wait_for(work, shortcut)

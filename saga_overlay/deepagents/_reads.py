@@ -24,15 +24,15 @@ from saga_overlay._agents.text import with_line_feeds
 from saga_overlay._agents.view import Budget, Info
 from saga_overlay.backend import Kind
 from saga_overlay.deepagents._failures import FAILURES, code, for_the_model, is_missing
-from saga_overlay.deepagents._site import Site
+from saga_overlay.deepagents._handle import StoreHandle
 
 #: Less than the time after which the glob tool stops waiting.
 _GLOB_SECONDS: Final = 5.0
 
 
-async def ls(site: Site, given: str) -> LsResult:
+async def ls(handle: StoreHandle, given: str) -> LsResult:
     try:
-        path, view = await site.spell(resolve(given)), await site.view()
+        path, view = await handle.spell(resolve(given)), await handle.view()
         return LsResult(entries=_entries(await listings.ls(view, path)))
     except NotADirectoryError:
         return LsResult(error=f"Path '{given}': not_a_directory")
@@ -42,14 +42,14 @@ async def ls(site: Site, given: str) -> LsResult:
         return LsResult(error=f"Cannot list '{given}': {for_the_model(error)}")
 
 
-async def glob(site: Site, pattern: str, given: str | None) -> GlobResult:
+async def glob(handle: StoreHandle, pattern: str, given: str | None) -> GlobResult:
     try:
         matches = utils.compile_grep_include_glob(pattern)
     except utils.InvalidGlobPatternError as error:
         return GlobResult(error=str(error))
     budget = Budget(time.monotonic() + _GLOB_SECONDS)
     try:
-        path, view = await site.spell(resolve(given or "/")), await site.view()
+        path, view = await handle.spell(resolve(given or "/")), await handle.view()
         return GlobResult(
             matches=_entries(await listings.glob(view, path, matches, budget)),
             truncated=budget.spent,
@@ -62,13 +62,13 @@ async def glob(site: Site, pattern: str, given: str | None) -> GlobResult:
         return GlobResult(error=problem, matches=[])
 
 
-async def read(site: Site, given: str, offset: int, limit: int) -> ReadResult:
+async def read(handle: StoreHandle, given: str, offset: int, limit: int) -> ReadResult:
     try:
-        path, view = await site.spell(resolve(given)), await site.view()
+        path, view = await handle.spell(resolve(given)), await handle.view()
         medium, most = utils._get_backend_read_file_type(given), utils.MAX_VIDEO_INPUT_BYTES
         if medium == "video" and (await view.info(path)).size > most:
             return ReadResult(error=f"Video file exceeds maximum input size of {most} bytes")
-        if isinstance(found := await site.read(view, path), Kind):
+        if isinstance(found := await handle.read(view, path), Kind):
             raise not_regular(path) if found is Kind.OTHER else FileNotFoundError(path)
         if medium != "text":
             encoded = base64.standard_b64encode(found).decode()
@@ -83,18 +83,18 @@ async def read(site: Site, given: str, offset: int, limit: int) -> ReadResult:
     return utils.slice_read_response(FileData(content=text, encoding="utf-8"), offset, limit)
 
 
-async def download(site: Site, givens: list[str]) -> list[FileDownloadResponse]:
-    view = await site.view()
+async def download(handle: StoreHandle, givens: list[str]) -> list[FileDownloadResponse]:
+    view = await handle.view()
     outcomes: dict[str, bytes | Exception] = {}
     paths: dict[str, str] = {}
     for given in givens:
         try:
-            paths[given] = await site.spell(resolve(given))
+            paths[given] = await handle.spell(resolve(given))
         except FAILURES as error:
             outcomes[given] = error
 
     async def fetch(path: str) -> bytes | OSError:
-        if not isinstance(found := await site.read(view, path), Kind):
+        if not isinstance(found := await handle.read(view, path), Kind):
             return found
         if found is not Kind.MISSING:
             return os_error(errno.EISDIR, path) if found is Kind.DIRECTORY else not_regular(path)

@@ -6,22 +6,22 @@ from deepagents.backends import BackendProtocol, CompositeBackend
 
 from saga_overlay._agents.paths import resolve
 from saga_overlay.deepagents._backend import SagaBackend
-from saga_overlay.deepagents._site import ARTIFACTS, Site
+from saga_overlay.deepagents._handle import ARTIFACTS, StoreHandle
 
 
-def sites(backend: BackendProtocol) -> Iterator[Site]:
+def handles(backend: BackendProtocol) -> Iterator[StoreHandle]:
     if isinstance(backend, SagaBackend):
-        yield backend._site
+        yield backend._handle
     elif isinstance(backend, CompositeBackend):
         for inner in [backend.default, *backend.routes.values()]:
-            yield from sites(inner)
+            yield from handles(inner)
 
 
-def route(backend: BackendProtocol, path: str) -> tuple[Site, str] | None:
-    """The site that has an agent's path, and the path in its store."""
+def route(backend: BackendProtocol, path: str) -> tuple[StoreHandle, str] | None:
+    """The handle that has an agent's path, and the path in its store."""
     while isinstance(backend, CompositeBackend):
         backend, path = backend._get_backend_and_key(path)
-    return (backend._site, resolve(path)) if isinstance(backend, SagaBackend) else None
+    return (backend._handle, resolve(path)) if isinstance(backend, SagaBackend) else None
 
 
 def mark_artifacts(backend: BackendProtocol) -> None:

@@ -20,8 +20,8 @@ from langchain_core.messages import AnyMessage
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError
 from saga_overlay.deepagents import _alarms, _routes
 from saga_overlay.deepagents._append import Append
+from saga_overlay.deepagents._handle import StoreHandle
 from saga_overlay.deepagents._loop import acall, call
-from saga_overlay.deepagents._site import Site
 
 _Response: TypeAlias = ModelResponse[Any] | ExtendedModelResponse[Any]
 
@@ -85,14 +85,14 @@ class SummarizationMiddleware(stock.SummarizationMiddleware):
     def _append(
         self, backend: BackendProtocol, messages: list[AnyMessage], session_id: str
     ) -> Append:
-        site, path = _archive(backend, self._get_history_path(session_id))
+        handle, path = _archive(backend, self._get_history_path(session_id))
         blank = _Blank()
         super()._offload_to_backend(blank, messages, session_id)
         if blank.section is None:
             raise UnsupportedError(_ANOTHER_WAY)
         # One lone surrogate in a message must not keep the rest out of the archive.
         data = blank.section.encode(errors="backslashreplace")
-        return Append(site, path, data)
+        return Append(handle, path, data)
 
 
 class _Blank(BackendProtocol):
@@ -108,7 +108,7 @@ class _Blank(BackendProtocol):
         return WriteResult(path=file_path)
 
 
-def _archive(backend: BackendProtocol, path: str) -> tuple[Site, str]:
+def _archive(backend: BackendProtocol, path: str) -> tuple[StoreHandle, str]:
     if (found := _routes.route(backend, path)) is None:
         raise InvalidInputError(
             f"{path.rpartition('/')[0]!r} must be in a SagaBackend, to be appended to; "

@@ -44,8 +44,8 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
     """
 
     def __init__(self, backend: BackendProtocol, *, catch: _Kinds = Exception) -> None:
-        self._sites = set(_routes.sites(backend))
-        if not self._sites:
+        self._handles = set(_routes.handles(backend))
+        if not self._handles:
             raise InvalidInputError(
                 "TransactionMiddleware needs a SagaBackend, or a CompositeBackend that routes to "
                 f"one, not this {type(backend).__name__}"
@@ -60,7 +60,7 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
     ) -> _Result:
         if not all(resumed := inquire(resumed_graphs())):
             return _error(request, _CUT_SHORT)
-        with block({site: site.terms() for site in self._sites}) as changes:
+        with block({handle: handle.terms() for handle in self._handles}) as changes:
             try:
                 outcome: _Result | GraphBubbleUp = handler(request)
             except GraphBubbleUp as signal:
@@ -79,7 +79,7 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
     ) -> _Result:
         if not all(resumed := await ainquire(resumed_graphs())):
             return _error(request, _CUT_SHORT)
-        with block({site: site.terms() for site in self._sites}) as changes:
+        with block({handle: handle.terms() for handle in self._handles}) as changes:
             try:
                 outcome: _Result | GraphBubbleUp = await handler(request)
             except GraphBubbleUp as signal:

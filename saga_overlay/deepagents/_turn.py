@@ -13,15 +13,15 @@ from saga_overlay._agents.scopes import receiver
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.results import Commit
 from saga_overlay.deepagents._block import Block, block
-from saga_overlay.deepagents._site import Site, Terms, scopes
+from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
 
 
 @final
 class Turn:
     """For ``with`` or ``async with``. Get one from ``SagaBackend.transaction()``."""
 
-    def __init__(self, site: Site, terms: Terms, *, must_be_outermost: bool) -> None:
-        self._site = site
+    def __init__(self, handle: StoreHandle, terms: Terms, *, must_be_outermost: bool) -> None:
+        self._handle = handle
         self._terms = terms
         self._must_be_outermost = must_be_outermost
         self._exit = contextlib.ExitStack()
@@ -35,12 +35,12 @@ class Turn:
     def __enter__(self) -> Self:
         if self._block is not None:
             raise InvalidInputError("a turn is used once; call transaction() again")
-        if receiver(scopes.get().get(self._site)) is not None and self._must_be_outermost:
+        if receiver(scopes.get().get(self._handle)) is not None and self._must_be_outermost:
             raise InvalidInputError(
                 "inside another turn or a tool call there is no commit of its own to undo; "
                 "pass undoable=True to the outermost"
             )
-        self._block = self._exit.enter_context(block({self._site: self._terms}))
+        self._block = self._exit.enter_context(block({self._handle: self._terms}))
         return self
 
     def __exit__(

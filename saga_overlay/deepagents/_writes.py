@@ -22,8 +22,8 @@ from saga_overlay._agents.text import MismatchError
 from saga_overlay._agents.view import View
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay.deepagents._failures import FAILURES, code, for_the_model, is_missing
+from saga_overlay.deepagents._handle import StoreHandle
 from saga_overlay.deepagents._landing import change
-from saga_overlay.deepagents._site import Site
 
 _WITH_THE_REST: Final = "not uploaded, because another file of the batch was refused"
 _SECTION: Final = "## Summarized at "
@@ -40,21 +40,23 @@ class _StartArchive(Write):
         await super().apply(view)
 
 
-async def write(site: Site, given: str, content: str) -> WriteResult:
+async def write(handle: StoreHandle, given: str, content: str) -> WriteResult:
     _require(str, content=content)
     try:
-        path = await _to_create(site, given)
-        kind = _StartArchive if content.startswith(_SECTION) and _is_archive(site, path) else Write
-        await change(site, kind([(path, content.encode())]))
+        path = await _to_create(handle, given)
+        kind = (
+            _StartArchive if content.startswith(_SECTION) and _is_archive(handle, path) else Write
+        )
+        await change(handle, kind([(path, content.encode())]))
     except (*FAILURES, RefusalError) as error:
         return WriteResult(error=f"Error writing file '{given}': {for_the_model(error)}")
     return WriteResult(path=given)
 
 
-async def edit(site: Site, given: str, old: str, new: str, everywhere: bool) -> EditResult:
+async def edit(handle: StoreHandle, given: str, old: str, new: str, everywhere: bool) -> EditResult:
     _require(str, old_string=old, new_string=new)
     try:
-        count = await change(site, Edit(await site.spell(resolve(given)), old, new, everywhere))
+        count = await change(handle, Edit(await handle.spell(resolve(given)), old, new, everywhere))
     except MismatchError as error:
         # The model gets the words that the stock backend has for it.
         words = perform_string_replacement(error.text, error.old, new, everywhere)
@@ -66,9 +68,9 @@ async def edit(site: Site, given: str, old: str, new: str, everywhere: bool) -> 
     return EditResult(path=given, occurrences=cast(int, count))
 
 
-async def delete(site: Site, given: str) -> DeleteResult:
+async def delete(handle: StoreHandle, given: str) -> DeleteResult:
     try:
-        await change(site, Delete(await site.spell(resolve(given))))
+        await change(handle, Delete(await handle.spell(resolve(given))))
     except FAILURES as error:
         if is_missing(error):
             return DeleteResult(error=f"Error: '{given}' not found")
@@ -76,18 +78,18 @@ async def delete(site: Site, given: str) -> DeleteResult:
     return DeleteResult(path=given)
 
 
-async def upload(site: Site, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+async def upload(handle: StoreHandle, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
     codes: dict[int, str] = {}
     batch = []
     for index, (given, content) in enumerate(files):
         _require(bytes, bytearray, memoryview, content=content)
         try:
-            batch.append((await _to_create(site, given), bytes(content)))
+            batch.append((await _to_create(handle, given), bytes(content)))
         except FAILURES as error:
             codes[index] = code(error)
     if batch and not codes:
         try:
-            await change(site, Write(batch))
+            await change(handle, Write(batch))
         except BatchError as error:
             codes = {index: code(problem) for index, problem in error.problems.items()}
         except FAILURES as error:
@@ -98,13 +100,13 @@ async def upload(site: Site, files: list[tuple[str, bytes]]) -> list[FileUploadR
     ]
 
 
-def _is_archive(site: Site, path: str) -> bool:
-    return path.endswith(".md") and site.is_artifact(path)
+def _is_archive(handle: StoreHandle, path: str) -> bool:
+    return path.endswith(".md") and handle.is_artifact(path)
 
 
-async def _to_create(site: Site, given: str) -> str:
+async def _to_create(handle: StoreHandle, given: str) -> str:
     try:
-        return await site.spell(resolve(given), new=True)
+        return await handle.spell(resolve(given), new=True)
     except FileNotFoundError:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), given) from None
 

@@ -17,8 +17,9 @@ from langchain_core.messages import HumanMessage
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._recovery import branch_resolver
-from saga_overlay.deepagents import SagaBackend, SummarizationMiddleware, _loop
-from saga_overlay.deepagents._site import Site
+from saga_overlay._runtime import bridge
+from saga_overlay.deepagents import SagaBackend, SummarizationMiddleware
+from saga_overlay.deepagents._handle import StoreHandle
 from saga_overlay.testing import FaultyBackend
 from saga_overlay_backends.local import LocalBackend
 from saga_overlay_backends.local._session import LocalSession
@@ -34,8 +35,8 @@ def hooked(disk, monkeypatch):
     faulty = FaultyBackend(LocalBackend(disk.root), lambda name, args, proceed: proceed())
     with contextlib.closing(faulty), SagaBackend(faulty) as backend:
         archiver(backend)("first")
-        runs, run = [], Site.run
-        monkeypatch.setattr(Site, "run", lambda *args: runs.append(args) or run(*args))
+        runs, run = [], StoreHandle.run
+        monkeypatch.setattr(StoreHandle, "run", lambda *args: runs.append(args) or run(*args))
         yield backend, faulty, runs
 
 
@@ -143,18 +144,18 @@ async def test_a_cancellation_before_the_commit_rolls_back(disk, hooked, fails):
 
 @pytest.mark.parametrize("handed_over", [False, True])
 def test_ctrl_c_as_it_is_handed_to_a_worker(disk, hooked, monkeypatch, handed_over):
-    (backend, faulty, _), start = hooked, _loop.start_in_worker
+    (backend, faulty, _), start = hooked, bridge.start_in_worker
     published, go_on = pause_before_the_commit(faulty, fails=False)
 
     def interrupted(work):
-        monkeypatch.setattr(_loop, "start_in_worker", start)
+        monkeypatch.setattr(bridge, "start_in_worker", start)
         if handed_over:
             start(work)
             assert published.wait(30)
         threading.Timer(0.5, go_on.set).start()
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(_loop, "start_in_worker", interrupted)
+    monkeypatch.setattr(bridge, "start_in_worker", interrupted)
     with pytest.raises(KeyboardInterrupt):
         archiver(backend)("second")
     assert sections(disk) == ["first"] and faulty.claimants() == []

@@ -159,7 +159,7 @@ class FsspecBackend(Backend):
 
     def begin(self, id: str) -> Session:
         state = self._state(id)
-        return RemoteSession(state, self._reader, Lease(state), Role.FOUNDER)
+        return RemoteSession(state, self._reader, Lease(state), Role.CREATOR)
 
     def claimants(self, *, besides: str | None = None) -> list[Claimant]:
         return [holder.claimant for holder in self._watch.look(besides=besides)]

@@ -28,13 +28,13 @@ _RENEWALS_PER_LEASE: Final = 5
 _NUMBERS_PER_EPOCH: Final = 10**9
 #: The longest wait that a record can ask for, in seconds.
 LONGEST: Final = 86_400.0
-#: A record of fewer bytes has no room for any field of its state, so a listing shows it as held.
+#: A smaller record has no room for any field of LeaseState, so its size shows that it is held.
 BARE: Final = 130
 
 #: The leases of this process, by server, location and transaction. They are known to be live.
 held: dict[tuple[str, str, str], Lease] = {}
 os.register_at_fork(after_in_child=held.clear)
-#: By the same and the epoch: what it could not tell the store as it let go of a lease, and when.
+#: Releases that could not be written to the store, and when. Keyed like ``held``, plus the epoch.
 unreported: OrderedDict[tuple[str, str, str, int], tuple[LeaseState, float]] = OrderedDict()
 _UNREPORTED: Final = 100_000
 

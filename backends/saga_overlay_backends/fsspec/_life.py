@@ -9,7 +9,7 @@ from typing import Final
 
 class Role(enum.Enum):
     #: It began the transaction, so it knows every object that the transaction has.
-    FOUNDER = enum.auto()
+    CREATOR = enum.auto()
     #: It adopted a transaction in order to end it. Only a listing shows what earlier holders left.
     RECOVERER = enum.auto()
     #: It adopted a detached transaction, and goes forward with it.
@@ -17,7 +17,7 @@ class Role(enum.Enum):
 
     @property
     def has_adopted(self) -> bool:
-        return self is not Role.FOUNDER
+        return self is not Role.CREATOR
 
     @property
     def is_owner(self) -> bool:
@@ -33,7 +33,7 @@ class Stage(enum.Enum):
     #: A claim of its own is known to be in the store, too.
     CLAIMED = enum.auto()
     #: It lost the lease, and whoever took over has ended the transaction.
-    SUCCEEDED = enum.auto()
+    SUPERSEDED = enum.auto()
     #: It lost the lease, and has given up waiting for whoever took over.
     STRANDED = enum.auto()
     #: Its lease record is deleted or released.
@@ -52,7 +52,7 @@ class Change(enum.Enum):
 _WITH_A_LEASE: Final = {
     Change.CLAIM: Stage.CLAIMED,
     Change.WITHDRAW: Stage.LEASED,
-    Change.SEE_SUCCESSOR_END: Stage.SUCCEEDED,
+    Change.SEE_SUCCESSOR_END: Stage.SUPERSEDED,
     Change.GIVE_UP_WAITING: Stage.STRANDED,
     Change.END: Stage.ENDED,
 }
@@ -61,7 +61,7 @@ TRANSITIONS: Final[Mapping[Stage, Mapping[Change, Stage]]] = {
     Stage.NEW: {Change.SEND_LEASE: Stage.LEASED, Change.END: Stage.ENDED},
     Stage.LEASED: _WITH_A_LEASE,
     Stage.CLAIMED: _WITH_A_LEASE,
-    Stage.SUCCEEDED: {Change.END: Stage.ENDED},
+    Stage.SUPERSEDED: {Change.END: Stage.ENDED},
     Stage.STRANDED: {Change.END: Stage.ENDED},
     Stage.ENDED: {Change.END: Stage.ENDED},
 }

@@ -1,8 +1,8 @@
 """Finds the stores that enclose a root or are nested in it, at no cost where there are none.
 
 A writer may remember that a directory is no store, because a store that is made there later finds
-this one by its badge, and raises a flag in it. The flag is in the listing that every transaction
-makes anyway. Under a flag nothing is remembered.
+this one by its store id, and raises a flag in it. The flag is in the listing that every
+transaction makes anyway. While the flag is set, nothing is remembered.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from saga_overlay_backends.fsspec._remote import RejectedError, Remote
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import FLAG, State
 
-#: Seconds for which that is remembered, since someone may delete the badge.
+#: Seconds for which that is remembered, since someone may delete the store id.
 _GOOD_FOR: Final = 300.0
 _REMEMBERED: Final = 100_000
 #: How many keys are searched for nested stores, in one that has no flag.

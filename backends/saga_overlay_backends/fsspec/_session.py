@@ -53,7 +53,7 @@ _PATIENCE: Final = 4
 
 
 class RemoteSession(Session):
-    """Its role and its stages are in ``_life``."""
+    """The roles that it can have, and the stages that it goes through, are in ``_life``."""
 
     def __init__(self, state: State, reader: Reader, lease: Lease, role: Role) -> None:
         self._state = state
@@ -161,14 +161,12 @@ class RemoteSession(Session):
         self._remote.each(work, operations)
 
     def observe(self, operation: Operation) -> Observation:
-        write_status = self._judge.writes.get(operation.slot)
-        if self._role.is_owner and not (write_status and write_status.effect):
+        status = self._judge.writes.get(operation.slot)
+        if self._role.is_owner and not (status and status.effect):
             return Observation(landed=False)
-        if self._is_succeeded(or_disclaimed=True):
+        if self._is_superseded(or_disclaimed=True):
             # The successor has undone all but what was on its way out when this process paused.
-            late = (
-                write_status and write_status.late
-            ) or operation.path in self._backward.restored_late
+            late = (status and status.late) or operation.path in self._backward.restored_late
             return self._backward.observe_late(operation) if late else Observation(landed=False)
         return self._backward.observe(operation)
 
@@ -176,9 +174,8 @@ class RemoteSession(Session):
         self._backward.revert(operation)
 
     def resolve(self, operation: Operation, *, restore: bool) -> Kept | None:
-        if (
-            kept := self._backward.resolve(operation, restore=restore)
-        ) and not self._has_marked_kept:
+        kept = self._backward.resolve(operation, restore=restore)
+        if kept and not self._has_marked_kept:
             self._has_marked_kept = True
             self._state.mark_kept()
         return kept
@@ -201,7 +198,7 @@ class RemoteSession(Session):
                 self._remote.discard([self._state.owner(0), *self._claims])
             return []
         kept = self._writer.displaced.keep_strays(operations)
-        ending = not (committed or self._is_succeeded()) and (
+        ending = not (committed or self._is_superseded()) and (
             self._records or self._role.has_adopted
         )
         self._leave_marks(operations)
@@ -290,7 +287,7 @@ class RemoteSession(Session):
         with contextlib.suppress(SagaError):  # Then it is done in the cleanup.
             self._marker.leave()
 
-    def _is_succeeded(self, *, or_disclaimed: bool = False) -> bool:
+    def _is_superseded(self, *, or_disclaimed: bool = False) -> bool:
         """False with the lease in hand, and true once a successor has ended the transaction."""
         try:
             self._lease.ensure()
@@ -300,7 +297,7 @@ class RemoteSession(Session):
                 raise
         with self._succession:
             deadline = now() + _PATIENCE * self._state.lease
-            while self._stage not in (Stage.SUCCEEDED, Stage.STRANDED):
+            while self._stage not in (Stage.SUPERSEDED, Stage.STRANDED):
                 keys = self._state.keys(OPEN)
                 # Claims go only after the journal, so a record that outlasts them arrived late.
                 cleaned = self._stage is Stage.CLAIMED and not any(".claim-" in k for k in keys)

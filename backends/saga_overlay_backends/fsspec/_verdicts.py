@@ -38,8 +38,8 @@ class Verdicts:
             return self.standing[round]
         proposal = self._proposals.get(round)
         unsent = proposal is None or not proposal.status.effect
-        # Only an owner can commit, so the founder's own rollback needs no write.
-        if verdict is Verdict.ABORT and round == 0 and unsent and role is Role.FOUNDER:
+        # Only an owner can commit, so the creator's own rollback needs no write.
+        if verdict is Verdict.ABORT and round == 0 and unsent and role is Role.CREATOR:
             return verdict
         if proposal is None or proposal.verdict is not verdict:
             data = self._state.wrap(self._state.verdict(round), verdict.encode())

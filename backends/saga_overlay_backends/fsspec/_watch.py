@@ -20,7 +20,7 @@ from saga_overlay_backends.fsspec._state import FLAG, OPEN, State, parse_name
 @dataclass(frozen=True)
 class Holder:
     claimant: Claimant
-    #: That of the latest holder, or -1 if its record is gone.
+    #: The epoch of the latest holder, or -1 if its record is gone.
     epoch: int = -1
     lease_state: LeaseState = LeaseState()  # noqa: RUF009 - it is frozen
     #: If it is dead: until when one of its writes could still arrive.
@@ -31,7 +31,7 @@ class _OwnerRecord(NamedTuple):
     id: str
     epoch: int
     record: Record
-    #: That of its record, if that was not worth fetching.
+    #: The version that the listing showed, if the record was not worth fetching.
     version: str
 
 
@@ -76,7 +76,7 @@ class Watch:
         fetched = claim_cache.records(remote, listing, wanted)
         mute = {id for id in bare - own.keys() if not any(map(fetched.get, claims[id]))}
         fetched |= claim_cache.records(remote, listing, [owners[id][1] for id in sorted(mute)])
-        holders, resting = [], list[str]()
+        holders, released = [], list[str]()
         for id in sorted(ids):
             epoch, owner = owners.get(id, (-1, ""))
             # What was listed and is gone now was withdrawn, or its transaction is ending.
@@ -88,19 +88,19 @@ class Watch:
                 holders.append(Holder(Claimant(id=id, live=True, claims=readable)))
             elif theirs or owner in fetched:
                 version = listing[owner].version if id in bare else ""
-                holder = _OwnerRecord(id, epoch, fetched.get(owner), version)
-                holders.append(self._judge(claim_cache, holder, theirs, began))
-                resting += [owner, *claims[id]] if holders[-1].lease_state.released else ()
+                latest = _OwnerRecord(id, epoch, fetched.get(owner), version)
+                holders.append(self._judge(claim_cache, latest, theirs, began))
+                released += [owner, *claims[id]] if holders[-1].lease_state.released else ()
         if only is None:
             claim_cache.tidy(listing, ids)
             if not self._read_only:
-                claim_cache.share(remote, listing, resting)
+                claim_cache.share(remote, listing, released)
         return holders
 
     def _judge(
-        self, claim_cache: ClaimCache, holder: _OwnerRecord, claims: list[Record], began: float
+        self, claim_cache: ClaimCache, latest: _OwnerRecord, claims: list[Record], began: float
     ) -> Holder:
-        id, epoch, owner, version = holder
+        id, epoch, owner, version = latest
         readable = [record for record in claims if record is not None]
         headers = [header for header, _ in ([owner] if owner else readable)]
         lease = next((h.lease for h in headers if 0 < h.lease < math.inf), self._lease)

@@ -37,8 +37,8 @@ from saga_overlay.deepagents._graph import current_task
 
 _T = TypeVar("_T")
 
-#: The innermost scope that the running code is in, for each site. Tasks and tools inherit it.
-scopes: ContextVar[Mapping[Site, Scope]] = ContextVar("scopes", default=MappingProxyType({}))
+#: The innermost scope that the running code is in, for each store. Tasks and tools inherit it.
+scopes: ContextVar[Mapping[StoreHandle, Scope]] = ContextVar("scopes", default=MappingProxyType({}))
 
 #: Where deepagents puts what it takes out of a conversation. It names each blob by its digest.
 ARTIFACTS: Final = {
@@ -62,7 +62,7 @@ class Terms:
     result: Commit | None = None
 
 
-class Site:
+class StoreHandle:
     """Its coroutines run on the loop of ``_loop``."""
 
     _backend: Backend
@@ -126,7 +126,7 @@ class Site:
         return ChangeSet(base) if scope is None else scope.changes.fork(base)
 
     def new_scope(self) -> Scope:
-        """For any thread: one inside the caller's."""
+        """A scope inside the caller's. Any thread may call it."""
         return Scope(scopes.get().get(self), Base(self._backend, Monitor("")))
 
     async def spell(self, path: str, *, new: bool = False) -> str:
