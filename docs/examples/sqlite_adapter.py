@@ -69,7 +69,7 @@ class SQLiteAdapter(Adapter):
             database.execute("DELETE FROM objects WHERE key = ?", (key,))
 
     def _lock(self, database, key):
-        """Keep other writers out, and return the key's version."""
+        """Lock other writers out, and return the key's version."""
         database.execute("BEGIN IMMEDIATE")
         row = database.execute("SELECT version FROM objects WHERE key = ?", (key,)).fetchone()
         return VACANT if row is None else row[0]
