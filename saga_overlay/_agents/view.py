@@ -64,12 +64,16 @@ class View:
         self._changes.staged.write(path, data)
 
     async def remove(self, path: str, kind: Kind) -> None:
-        """A directory goes with all that is in it."""
+        """A directory goes with all that is in it. As with ``rm``, the one above it stays."""
+        changes, parent = self._changes, path.rpartition("/")[0]
+        may_be_new = changes.staged.has_below(parent)
         if kind is Kind.DIRECTORY:
-            self._changes.move_tree(path, await self._changes.listing(path), None)
+            changes.move_tree(path, await changes.listing(path), None)
         else:
-            await self._changes.kind(path)  # So that the commit relies on its being a file.
-            self._changes.staged.put(path, None)
+            await changes.kind(path)  # So that the commit relies on its being a file.
+            changes.staged.put(path, None)
+        if may_be_new and (await self.info(parent)).kind is Kind.MISSING:
+            changes.staged.make_directory(parent, like=parent)
 
     async def info(self, path: str) -> Info:
         return (await self.infos([path]))[path]

@@ -68,7 +68,7 @@ def open_backend(target: object, options: OpenOptions) -> Backend:
     name = os.fspath(target) if isinstance(target, os.PathLike) else target
     if not isinstance(name, str):
         raise InvalidInputError(
-            "a target is a path, a URL, an fsspec filesystem, a Backend or a Store, "
+            "a target is a path, a URL, an fsspec filesystem, an Adapter, a Backend or a Store, "
             f"not {type(target).__name__}"
         )
     if not name or "\0" in name:

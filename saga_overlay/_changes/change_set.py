@@ -102,11 +102,11 @@ class ChangeSet:
         """Take in the changes of a fork, which must have been made on this one as it is now."""
         fork.staged.merge_into(self.staged)
 
-    def footprint(self) -> Footprint:
-        """The paths that a commit has to claim."""
-        staged, reads = self.staged, self.reads
+    def footprint(self, *, everything: bool = True) -> Footprint:
+        """The paths that a commit has to claim. Or only what is new since the last publish."""
+        staged = self.staged
         return Footprint(
-            reads=[*reads.entries, *reads.listings],
+            reads=self.reads.paths(everything=everything),
             writes=itertools.chain(staged.files, staged.removed, staged.new_directories()),
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from saga_overlay._model.errors import ConflictError, ConflictReason
 from saga_overlay._model.paths import ancestors, escaped, is_within
@@ -17,8 +17,20 @@ class Reads:
         self.listings: dict[str, dict[Skip | None, set[str]]] = {}
         #: Paths that the user gave an ``expect=`` for.
         self.expected: set[str] = set()
+        #: The paths and prefixes that have been looked at since the last publish.
+        self.recent: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self.entries) + len(self.listings)
+
+    def paths(self, *, everything: bool) -> Collection[str]:
+        """Those of its entries and listings, or only the recent ones."""
+        if everything:
+            return {**self.entries, **self.listings}
+        return [path for path in self.recent if path in self.entries or path in self.listings]
 
     def saw(self, path: str, entry: Entry) -> None:
+        self.recent.add(path)
         first = self.entries.get(path)
         if first is not None and not agrees(first, entry):
             raise self.conflict([path])
@@ -26,6 +38,7 @@ class Reads:
             self.entries[path] = entry
 
     def listed(self, prefix: str, skip: Skip | None, found: Mapping[str, Kind]) -> None:
+        self.recent.add(prefix)
         # A detached transaction journals these names.
         files = {escaped(path) for path, kind in found.items() if kind is Kind.FILE}
         if moved := self.listings.setdefault(prefix, {}).setdefault(skip, files) ^ files:
@@ -38,7 +51,8 @@ class Reads:
 
     def published(self, operations: Iterable[Operation]) -> None:
         """Take in changes that have reached the store. They are no conflict with these reads."""
-        if not (self.entries or self.listings):
+        self.recent.clear()
+        if not self:
             return
         above: dict[str, list[str]] = {}
         for operation in operations:

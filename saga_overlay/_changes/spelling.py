@@ -35,6 +35,7 @@ class Spelling:
             of = self.of([*reads.entries, *reads.listings], new=False)
             reads.entries = {of[path]: entry for path, entry in reads.entries.items()}
             reads.expected = {of.get(path, path) for path in reads.expected}
+            reads.recent = {of.get(path, path) for path in reads.recent}
             listings, reads.listings = reads.listings, {}
             for prefix, found in listings.items():
                 reads.listings.setdefault(of[prefix], {}).update(found)

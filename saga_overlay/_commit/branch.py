@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 import threading
-from typing import BinaryIO, Final
+from typing import BinaryIO
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._commit.claims import Claims, busy
 from saga_overlay._commit.planner import Planner, validate
+from saga_overlay._commit.rechecks import Rechecks
 from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, StorageError
@@ -31,13 +32,7 @@ from saga_overlay.backend import Entry, Journal, Operation, Session, Staging, Ve
 
 # Room for the backend's framing of a record, and at the end for the records of a rollback.
 _RECORD_OVERHEAD = 256
-
-
 _OPERATION_AT_LEAST = 150
-
-
-#: Each publish before the commit may check this many files of earlier publishes, on average.
-_RECHECKED: Final = 32
 
 
 class Branch:
@@ -55,7 +50,7 @@ class Branch:
         #: The transaction that this one undoes.
         self.undoes: str | None = None
         self._monitor = base.monitor
-        self._claims = Claims(id, base, self._send_claim)
+        self._claims = Claims(id, base, context.rivals, self._send_claim)
         self._has_claim = False
         #: Its transaction has other stores, and this one could be one of those under another name.
         self._may_be_duplicate = False
@@ -63,8 +58,9 @@ class Branch:
         self._inherited = NOWHERE
         self._slots = itertools.count()
         self._journal_bytes = 0
-        #: How many operations were published at the last check, and how many checks it has earned.
-        self._verified = self._credit = 0
+        #: How many operations had been published at the last check.
+        self._verified = 0
+        self._read_rechecks, self._write_rechecks = Rechecks(), Rechecks()
         self._committed: tuple[Change, ...] = ()
 
     def resume(self, session: Session, journal: Journal, log: BranchLog, turn: Resumed) -> None:
@@ -121,14 +117,16 @@ class Branch:
         """Those that it has won since it began or was resumed."""
         return Holdings(self._inherited).uncovered(self._claims.held.footprint()).record()
 
-    def prepare(self, *, after_steps: int) -> list[Operation]:
+    def prepare(self, *, after_steps: int, everything: bool) -> list[Operation]:
         """Validate the reads, fill the slots, and journal the batch. Nothing shows yet."""
-        changes = self.changes
+        changes, reads = self.changes, self.changes.reads
         with self.lock:
             self._monitor.check()
-            changes.spelling.update(changes.reads)
+            changes.spelling.update(reads)
+            everything |= self._read_rechecks.are_due(new=len(reads.recent), total=len(reads))
             with self.backend.one_look():
-                found = validate(changes, self._monitor, self._claims.scan)
+                paths = reads.paths(everything=everything)
+                found = validate(changes, paths, self._monitor, self._claims.scan)
             if not (changes.staged and (plan := self._plan(found))):
                 return []
             counter = self._monitor.counter(Phase.PREPARING, len(plan))
@@ -143,16 +141,11 @@ class Branch:
             self.changes.published(batch)
 
     def verify(self, *, everything: bool) -> None:
-        """Check that the files are as they were published, and that the claims have held.
-
-        If not ``everything``, it checks what is new since the last time, and the rest only as often
-        as keeps the cost of many publishes in proportion. The commit always checks all.
-        """
+        """Check that the files are as they were published, and that the claims have held."""
         with self.lock:
-            self._credit += _RECHECKED + len(self.log.operations) - self._verified
-            if everything or self._credit >= len(self.log.by_path):
-                self._credit = self._verified = 0
-            self._verify_from(self._verified)
+            new, total = len(self.log.operations) - self._verified, len(self.log.by_path)
+            everything |= self._write_rechecks.are_due(new=new, total=total)
+            self._verify_from(0 if everything else self._verified)
 
     def verify_this_turn(self) -> None:
         """What earlier owners published is checked at the commit."""

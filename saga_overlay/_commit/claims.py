@@ -20,7 +20,7 @@ from saga_overlay._protocol.claims import (
     find_obstacle,
 )
 from saga_overlay._recovery.recovering_base import RecoveringBase
-from saga_overlay._recovery.rivals import nested_roots, rivals_at_home, rivals_next_door
+from saga_overlay._recovery.rivals import KnownRivals, nested_roots, rivals_next_door
 from saga_overlay.backend import Kind, Skip, Verdict
 
 
@@ -35,11 +35,14 @@ class _Request(enum.Enum):
 
 
 class Claims:
-    def __init__(self, id: str, base: RecoveringBase, send: Callable[[Footprint], None]) -> None:
+    def __init__(
+        self, id: str, base: RecoveringBase, rivals: KnownRivals, send: Callable[[Footprint], None]
+    ) -> None:
         """``send`` puts a claim record in the store."""
         self._id = id
         self._base = base
         self._backend = base.backend
+        self._rivals = rivals
         self._send = send
         self._request = _Request.NOT_SENT
         #: The paths that it has won.
@@ -87,7 +90,7 @@ class Claims:
         for other in others:
             if not other.live and other.claims is not None and not other.claims:
                 self._remove_unclaimed(other.id)
-        return self._obstacle(wanted, rivals_at_home(self._backend, others))
+        return self._obstacle(wanted, self._rivals.among(others))
 
     def _remove_unclaimed(self, id: str) -> None:
         """One that died before or after it had claims is in nobody's way, so nobody recovers it."""

@@ -115,7 +115,7 @@ class Coordinator:
             return blocked
         for branch in self.branches:
             # 2. Prepare: validate the reads, stage the content, and journal the batch.
-            batch = self._prepare(branch)
+            batch = self._prepare(branch, everything=True)
             # 3. Publish: swap each file, and afterwards check the whole set.
             branch.publish(batch)
         self._verify(everything=True)
@@ -146,7 +146,7 @@ class Coordinator:
 
     async def publish(self) -> None:
         """Steps 1 to 3 alone. The changes are visible then, and can still be undone."""
-        await self._publish_and(lambda: self._verify(everything=False))
+        await self._publish_and(lambda: self._verify(everything=False), everything=False)
 
     async def start_step(self, step: Step, args: str) -> None:
         """Publish, and journal a step. :meth:`run_step` follows."""
@@ -156,7 +156,7 @@ class Coordinator:
             self._verify(everything=not record.compensates)
             self.lead.append(record)
 
-        await self._publish_and(journal)
+        await self._publish_and(journal, everything=not record.compensates)
 
     async def run_step(self, step: Step) -> Any:
         with self._running(step) as (run, context, shield):
@@ -268,26 +268,28 @@ class Coordinator:
         self.branches.append(branch := Branch(self.id, context, base))
         return branch
 
-    def _wanted(self) -> Wanted:
-        return {branch: branch.changes.footprint() for branch in self.branches}
+    def _wanted(self, *, everything: bool = True) -> Wanted:
+        return {branch: branch.changes.footprint(everything=everything) for branch in self.branches}
 
-    async def _publish_and(self, then: Callable[[], None]) -> None:
-        """``then`` runs in the same thread hop."""
+    async def _publish_and(self, then: Callable[[], None], *, everything: bool = True) -> None:
+        """``then`` runs in the same thread hop. ``everything`` validates the older reads too."""
+        # Until something is logged, the claims for those may have been withdrawn.
+        everything |= not any(branch.log.logged for branch in self.branches)
 
         def attempt(wanted: Wanted) -> Blocked | None:
             if blocked := self.locks.claim(wanted):
                 return blocked
             for branch in self.branches:
-                branch.publish(self._prepare(branch))
+                branch.publish(self._prepare(branch, everything=everything))
             then()
             return None
 
-        await self.locks.when_free(self._wanted(), attempt)
+        await self.locks.when_free(self._wanted(everything=everything), attempt)
 
-    def _prepare(self, branch: Branch) -> list[Operation]:
+    def _prepare(self, branch: Branch, *, everything: bool) -> list[Operation]:
         if branch is not self.lead and branch.changes.staged and branch.log.follows is None:
             enlist(self.branches, branch)
-        return branch.prepare(after_steps=len(self.lead.log.steps))
+        return branch.prepare(after_steps=len(self.lead.log.steps), everything=everything)
 
     def _verify(self, *, everything: bool) -> None:
         for branch in self.branches:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -13,7 +13,7 @@ from saga_overlay._changes.reads import agrees
 from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._changes.staged import Blob, Part, StagedFile
 from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.paths import ancestors, with_ancestors
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import MISSING, Action, Entry, Kind, Operation, Skip, Staging
@@ -22,11 +22,14 @@ _DIRECTORY = Entry(kind=Kind.DIRECTORY)
 
 
 def validate(
-    changes: ChangeSet, monitor: Monitor, scan: Callable[[str, Skip | None], dict[str, Kind]]
+    changes: ChangeSet,
+    among: Collection[str],
+    monitor: Monitor,
+    scan: Callable[[str, Skip | None], dict[str, Kind]],
 ) -> dict[str, Entry]:
-    """Check that all that was read still holds. Return the entries that can serve as bases."""
+    """Check that what was read of these paths holds. Return the entries that can serve as bases."""
     backend, reads, files = changes.backend, changes.reads, changes.staged.files
-    seen = reads.entries
+    seen = {path: reads.entries[path] for path in among if path in reads.entries}
     now: dict[str, Entry] = {}
     hashed: dict[str, Entry] = {}
     if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
@@ -40,9 +43,9 @@ def validate(
     now |= hashed
     if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
         raise reads.conflict(drifted)
-    seen |= hashed
-    for prefix, listings in reads.listings.items():
-        for skip in listings:
+    reads.entries |= hashed
+    for prefix in among:
+        for skip in reads.listings.get(prefix, ()):
             reads.listed(prefix, skip, scan(prefix, skip))
     return hashed
 
@@ -152,8 +155,8 @@ class Planner:
     def _parents(self, writes: list[Staging], gone: set[str]) -> Iterator[Staging]:
         created = (write.operation for write in writes if write.operation.action is Action.CREATE)
         made = self._made
-        inside = [*(operation.path for operation in created), *made]
-        parents = sorted({*made, *(parent for path in inside for parent in ancestors(path))} - {""})
+        inside = (operation.path.rpartition("/")[0] for operation in created)
+        parents = sorted(with_ancestors([*made, *inside]) - {""})
         for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
             if entry.kind is Kind.MISSING or parent in gone:
                 yield replace(
@@ -230,11 +233,11 @@ class Planner:
                         yield chunk
             if digest.hexdigest() != self.found[base].sha256:
                 raise ConflictError(ConflictReason.DRIFT, [base])
-        for branch in parts:
-            if isinstance(branch, bytes):
-                yield branch
+        for part in parts:
+            if isinstance(part, bytes):
+                yield part
             else:
-                with self.spooler.open_slot(branch.slot) as slot:
+                with self.spooler.open_slot(part.slot) as slot:
                     yield from chunks(slot)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 
 from saga_overlay._commit.wait_queue import WaitQueue
 from saga_overlay._history.captures import Captured
 from saga_overlay._recovery.recoverer import Recoverer
+from saga_overlay._recovery.rivals import KnownRivals
 from saga_overlay._runtime.throttle import Throttle
 
 
@@ -16,3 +18,7 @@ class StoreContext:
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
     throttle: Throttle = field(default_factory=Throttle)
     snapshots: dict[str, Captured] = field(default_factory=dict)
+
+    @functools.cached_property
+    def rivals(self) -> KnownRivals:
+        return KnownRivals(self.recoverer.backend)

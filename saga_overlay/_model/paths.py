@@ -1,7 +1,7 @@
 """Paths inside a store: relative, POSIX, and never leading out of the root."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Final, TypeAlias
 
@@ -99,6 +99,16 @@ def ancestors(path: str) -> Iterator[str]:
     while path:
         path = path.rpartition("/")[0]
         yield path
+
+
+def with_ancestors(paths: Iterable[str]) -> set[str]:
+    """The paths and all directories above them. A directory that they share is visited once."""
+    found: set[str] = set()
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = path.rpartition("/")[0]
+    return found
 
 
 def is_within(path: str, prefix: str) -> bool:

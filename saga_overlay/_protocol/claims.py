@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Final, NamedTuple
 
 from saga_overlay._model.errors import JournalError
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.paths import ancestors, with_ancestors
 from saga_overlay._protocol.records import Claim, decode_claim
 from saga_overlay.backend import Claimant, Neighbour
 
@@ -22,13 +22,7 @@ class _Paths:
 
     @cached_property
     def _above(self) -> frozenset[str]:
-        above: set[str] = set()
-        for path in self.paths:
-            for parent in ancestors(path):
-                if parent in above:
-                    break
-                above.add(parent)
-        return frozenset(above)
+        return frozenset(with_ancestors(path.rpartition("/")[0] for path in self.paths if path))
 
     def overlap(self, other: _Paths) -> frozenset[str]:
         if not (self.paths and other.paths):
@@ -203,7 +197,7 @@ def find_obstacle(id: str, wanted: Footprint, rivals: Iterable[Rival]) -> Obstac
             neighbour,
         )
         for other, footprint, neighbour in rivals
-        if (paths := wanted.contested(footprint))
+        if wanted.meets(footprint) and (paths := wanted.contested(footprint))
     ]
     first = min(obstacles, key=lambda obstacle: obstacle.reaction, default=None)
     return first and replace(first, crowd=[obstacle.id for obstacle in obstacles])

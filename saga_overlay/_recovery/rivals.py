@@ -52,6 +52,23 @@ def rivals_at_home(backend: Backend, claimants: Iterable[Claimant]) -> list[Riva
     return [Rival(c, Footprint.of(c).renamed(backend.fold)) for c in claimants]
 
 
+class KnownRivals:
+    """Those at home, as last seen, so that each of many open transactions is decoded once."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._known: dict[str, Rival] = {}
+
+    def among(self, claimants: Iterable[Claimant]) -> list[Rival]:
+        known, found = self._known, {}
+        for claimant in claimants:
+            if (rival := known.get(claimant.id)) is None or rival.claimant != claimant:
+                [rival] = rivals_at_home(self._backend, [claimant])
+            found[claimant.id] = rival
+        self._known = found
+        return list(found.values())
+
+
 def rivals_next_door(
     backend: Backend, neighbours: Iterable[Neighbour], besides: str | None = None
 ) -> list[Rival]:

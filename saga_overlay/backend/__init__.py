@@ -32,6 +32,7 @@ from saga_overlay._model.paths import (
     is_valid,
     is_within,
     local_location,
+    with_ancestors,
 )
 from saga_overlay._model.results import Capabilities, Kept
 from saga_overlay._model.shell import command_line
@@ -121,4 +122,5 @@ __all__ = [
     "redact",
     "temporary_file",
     "waves",
+    "with_ancestors",
 ]

@@ -46,3 +46,16 @@ def test_further_publishes_catch_it_before_long():
         publish_many(tx, range(PUBLISHES, PUBLISHES + 20))
         tx.rollback()
     assert_caught(caught.value, backend)
+
+
+async def test_an_outside_edit_of_an_early_read_is_caught_by_the_commit(tmp_path):
+    for n in range(200):
+        (tmp_path / f"in{n}").write_text("old")
+    with pytest.raises(so.ConflictError) as caught:
+        async with so.transaction(tmp_path, durable=False) as tx:
+            for n in range(200):
+                await tx.write(f"out{n}", await tx.read(f"in{n}"))
+                await tx.publish()
+            (tmp_path / "in0").write_text("new")
+    assert caught.value.paths == ("in0",)
+    assert not list(tmp_path.glob("out*"))

@@ -1,7 +1,7 @@
 import pytest
 
 from saga_overlay._protocol import records
-from saga_overlay._protocol.claims import Footprint, Reaction, Rival, find_obstacle
+from saga_overlay._protocol.claims import Footprint, Holdings, Reaction, Rival, find_obstacle
 from saga_overlay.backend import Claimant
 
 
@@ -33,7 +33,7 @@ def test_a_path_overlaps_its_ancestors_unless_both_only_read(one, other, overlap
 
 def test_a_read_claim_does_not_cover_a_write():
     wanted = Footprint(reads=["r/x", "w/x"], writes=["r/y", "w/y"])
-    assert (wanted - Footprint(reads=["r"], writes=["w"])).paths == ("r/y",)
+    assert Holdings(Footprint(reads=["r"], writes=["w"])).uncovered(wanted).paths == ("r/y",)
 
 
 def test_the_dead_are_recovered_the_older_yielded_to_and_the_younger_waited_for():
@@ -42,7 +42,7 @@ def test_the_dead_are_recovered_the_older_yielded_to_and_the_younger_waited_for(
         claimant("1", writes=["a"]),
         claimant("7", writes=["a"]),
     ]
-    moves = [find_obstacle("5", Footprint(reads=["a"]), others[n:]).move for n in range(3)]
+    moves = [find_obstacle("5", Footprint(reads=["a"]), others[n:]).reaction for n in range(3)]
     assert moves == [Reaction.RECOVER, Reaction.YIELD, Reaction.WAIT]
 
 

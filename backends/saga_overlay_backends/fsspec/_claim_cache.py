@@ -1,7 +1,7 @@
 """What a process knows of the leases and claims in a store, so that it fetches each only once.
 
 A claim never changes, and a lease is known by its version. So a copy of them is never wrong, and
-those of resting transactions are also cached in the store, for the processes that come later.
+those of detached transactions are also cached in the store, for the processes that come later.
 """
 
 from __future__ import annotations
@@ -100,12 +100,12 @@ class ClaimCache:
                 self._records = {k: v for k, v in self._records.copy().items() if k in listing}
                 self._heartbeats = {id: v for id, v in self._heartbeats.items() if id in ids}
 
-    def share(self, remote: Remote, listing: Mapping[str, Stat], resting: Collection[str]) -> None:
+    def share(self, remote: Remote, listing: Mapping[str, Stat], detached: Collection[str]) -> None:
         """Cache these records in the store, if enough of them are new to it."""
         cache = _cache(remote)
         entries: _Cached = {
             key: (known[0], known[1][0], known[1][1].decode("latin-1"))
-            for key in resting
+            for key in detached
             if (known := self._records.get(key)) and known[1] and len(known[1][1]) < _LARGEST
         }
         versions = {(key, entry[0]) for key, entry in entries.items()}
@@ -113,7 +113,7 @@ class ClaimCache:
             if len(versions - self._cached) >= _MANY and remote.driver.versioned:
                 self._cached = versions
                 self._loaded = {cache.save(msgspec.json.encode(entries), cache.among(listing))}
-            elif not resting:
+            elif not detached:
                 remote.discard(cache.among(listing))
 
     def _load(self, cache: Cache, listing: Mapping[str, Stat]) -> None:

@@ -99,6 +99,8 @@ class LocalBackend(Backend):
         self.capabilities = Capabilities()
         self._neighbourhood = Neighbourhood(self._root.path)
         self._fold: folding.Fold | None = None
+        #: The journals that it has created, so that it need not read those that it still holds.
+        self._journals: dict[str, JournalFile] = {}
         if read_only:
             self._guess_folding()
             return
@@ -146,7 +148,7 @@ class LocalBackend(Backend):
         known: Mapping[str, Entry] | None = None,
         tick: Tick = no_tick,
     ) -> dict[str, Entry]:
-        found, lean = {}, digest and self._read_only
+        found, lean = dict[str, Entry](), digest and self._read_only
         last: str | None = None
         directory: int | None = None
         with self._tree() as tree:
@@ -154,7 +156,7 @@ class LocalBackend(Backend):
                 parent, _, name = path.rpartition("/")
                 try:
                     if parent != last:
-                        place = tree.find(path)
+                        place = None if found.get(parent) is MISSING else tree.find(path)
                         last, directory = parent, None if place is None else place.directory
                     if directory is not None and self._root.volume.remote:
                         system.refresh(Place(directory, name))
@@ -257,7 +259,9 @@ class LocalBackend(Backend):
         with self._state() as state:
             if state is None:
                 return []
-            names = transactions(os.listdir(state))
+            own = self._own_claimants()
+            names = transactions([name for name in os.listdir(state) if name[:24] not in own])
+            own.pop(besides or "", None)
             try:
                 found = [_claimant(state, id, ends) for id, ends in names.items() if id != besides]
             except PermissionError as error:
@@ -268,7 +272,7 @@ class LocalBackend(Backend):
                 private.pending = list(names)
                 private.publishing = [id for id, ends in names.items() if Seal.among(ends).length]
                 raise private from error
-            return [claimant for claimant in found if claimant is not None]
+            return [*own.values(), *filter(None, found)]
 
     def neighbours(
         self, directories: Collection[str] | None, *, claiming: bool = False
@@ -324,6 +328,15 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         self._root.close()
+
+    def _own_claimants(self) -> dict[str, Claimant]:
+        found = {}
+        for id, journal in self._journals.copy().items():
+            if journal.descriptor == -1:
+                self._journals.pop(id, None)
+            else:
+                found[id] = Claimant(id=id, live=True, claims=journal.claims)
+        return found
 
     def _save(self, folder: str, id: str, data: bytes, mode: int) -> None:
         with self._state() as state:
@@ -417,7 +430,9 @@ class LocalBackend(Backend):
     def _lock(self, space: Space, adopting: bool) -> JournalFile | None:
         remote = self._root.volume.remote
         if not adopting:
-            return JournalFile.create(space.journal, self._durable, remote=remote)
+            journal = JournalFile.create(space.journal, self._durable, remote=remote)
+            self._journals[space.id] = journal
+            return journal
         # Slots that have lost their journal get an empty one, for the sake of its lock.
         orphaned = space.journal.stat() is None and bool(space.endings())
         return JournalFile.take_over(space.journal, self._durable, create=orphaned, remote=remote)

@@ -181,6 +181,8 @@ class JournalFile:
         self.descriptor = descriptor
         self.length = 0
         self.claims_end = 0
+        #: Those that were written through this object. Each is here before it is in the file.
+        self.claims: tuple[bytes, ...] = ()
         self.verdicts: list[tuple[Verdict, int]] = []
         self._durable = durable
         self._preamble = b""
@@ -229,6 +231,8 @@ class JournalFile:
         lead = b"" if self.length else self._preamble
         offset = self.length + len(lead)
         data = lead + _line(kind, payload, offset)
+        if kind == CLAIM:
+            self.claims += (payload,)
         write_all(self.descriptor, data, self.length)
         self.length += len(data)
         if kind == CLAIM:
@@ -271,6 +275,7 @@ class JournalFile:
     def clear(self) -> None:
         os.ftruncate(self.descriptor, 0)
         self.length = self.claims_end = 0
+        self.claims = ()
 
     def flush(self) -> None:
         if self._durable:

@@ -60,11 +60,13 @@ def _directory(disk: Disk, item: Staging, path: str) -> Iterator[int | None]:
 
 def _create_as_open_would(disk: Disk, item: Staging, slot: Place, *, private: bool) -> int:
     """What a directory hands down to a new file, it hands down through new directories too."""
-    for parent in ancestors(item.operation.path):
+    path = item.operation.path
+    moved_in = bool(item.new_parents) and not item.new_parents.keys().isdisjoint(ancestors(path))
+    for parent in ancestors(path) if moved_in else ():
         with _directory(disk, item, parent) as directory:
             if directory is not None:
                 return metadata.create_in(directory, slot, private=private)
-    raise AssertionError("the root is always there")
+    return metadata.create_in(disk.tree.nearest(path), slot, private=private)
 
 
 def create(disk: Disk, item: Staging, slot: Place) -> int:

@@ -137,14 +137,14 @@ class LocalRetention(Retention):
         return found
 
     def remove(self, leftover: Leftover) -> None:
-        with self._folder(ENDINGS) as folder:
-            if folder is not None and not leftover.kept:
-                _remove(Place(folder, f"{leftover.id}.json"))
+        id = leftover.id
         # A transaction that was writing its history when this was listed has finished since.
-        if leftover.kept or not any(name.startswith(leftover.id) for name in self.history()):
-            with self._folder(KEPT if leftover.kept else HISTORY) as folder:
-                if folder is not None:
-                    _remove(Place(folder, leftover.id))
+        if leftover.backups and any(name.startswith(id) for name in self.history()):
+            return
+        where = KEPT if leftover.kept else HISTORY if leftover.backups else ENDINGS
+        with self._folder(where) as folder:
+            if folder is not None:
+                _remove(Place(folder, f"{id}.json" if where == ENDINGS else id))
 
     @contextlib.contextmanager
     def _folder(self, name: str) -> Iterator[int | None]:

@@ -178,7 +178,7 @@ class LocalSession(Session):
             return
         with Explained("check", ""):
             self._check_root()
-            if moved := self._disk.tree.moved():
+            if moved := self._disk.tree.moved(op.path for op in operations):
                 raise ConflictError(ConflictReason.PARENT_CHANGED, moved)
             changed = [op.path for op in operations if not is_in_place(self._disk, op)]
         if changed:

@@ -1,9 +1,10 @@
 """Reaches the directories below a root by descriptor, never through a link."""
 
+import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final, Self
 
 from saga_overlay.backend import (
@@ -18,6 +19,7 @@ from saga_overlay.backend import (
     ancestors,
     is_reserved,
     is_within,
+    with_ancestors,
 )
 from saga_overlay_backends.local._system import DIRECTORY, Place, generation_of, mount_of
 
@@ -90,12 +92,12 @@ class Tree:
 
     def nearest(self, path: str) -> int:
         """The nearest directory above a path that exists."""
-        for parent in ancestors(path):
-            try:
-                return self.directory(parent)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-        return self.root
+        start, unopened = self._way_to(path.rpartition("/")[0])
+        found = self.directory(start)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for parent in unopened:
+                found = self.directory(parent)
+        return found
 
     def directory(self, path: str) -> int:
         if not path:
@@ -134,6 +136,14 @@ class Tree:
         found.pop(STATE_DIRECTORY, None)
         return found
 
+    def _way_to(self, path: str) -> tuple[str, list[str]]:
+        """The nearest open directory at or above a path, and those from there down to the path."""
+        unopened = []
+        while path and path not in self._open:
+            unopened.append(path)
+            path = path.rpartition("/")[0]
+        return path, unopened[::-1]
+
     def _enter(self, path: str) -> int:
         place = self.place(path)
         try:
@@ -171,12 +181,12 @@ class PinnedTree(Tree):
         for inner in [inner for inner in self._open if is_within(inner, path)]:
             os.close(self._open.pop(inner))
 
-    def moved(self) -> list[str]:
-        """The pinned directories whose names now lead somewhere else."""
-        if not self.pins:
+    def moved(self, paths: Iterable[str]) -> list[str]:
+        """The pinned directories, at or above these paths, whose names now lead somewhere else."""
+        if not self.pins or not (pinned := sorted(self.pins.keys() & with_ancestors(paths))):
             return []
         with Tree(os.dup(self.root)) as fresh:
-            return [path for path in sorted(self.pins) if _identify(fresh, path) != self.pins[path]]
+            return [path for path in pinned if _identify(fresh, path) != self.pins[path]]
 
     def crossing(self, path: str) -> InvalidInputError:
         """The error for a path that no rename from the state directory can reach."""
