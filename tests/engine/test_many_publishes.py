@@ -48,6 +48,7 @@ def test_further_publishes_catch_it_before_long():
     assert_caught(caught.value, backend)
 
 
+@pytest.mark.asyncio
 async def test_an_outside_edit_of_an_early_read_is_caught_by_the_commit(tmp_path):
     for n in range(200):
         (tmp_path / f"in{n}").write_text("old")
