@@ -36,7 +36,7 @@ class Call:
     is_stored: bool = False
 
 
-class State(enum.Enum):
+class ScopeState(enum.Enum):
     OPEN = enum.auto()
     KEPT = enum.auto()
     DISCARDED = enum.auto()
@@ -46,7 +46,7 @@ class Scope:
     def __init__(self, outer: Scope | None, base: Base) -> None:
         """``base`` is never read through: each call forks the changes with one of its own."""
         self.outer = outer
-        self.state = State.OPEN
+        self.state = ScopeState.OPEN
         inside = open_scopes(outer)
         self.changes: ChangeSet = inside[0].changes.fork() if inside else ChangeSet(base)
         self.calls: list[Call] = []
@@ -63,7 +63,7 @@ class Scope:
         self.changes.merge(changes)
         self.calls += calls
 
-    def end(self, state: State) -> None:
+    def end(self, state: ScopeState) -> None:
         """A scope that outlives this one then sees through it."""
         self.state = state
         self.changes.staged.clear()
@@ -75,17 +75,17 @@ def has_changes(calls: Sequence[Call]) -> bool:
 
 def open_scopes(scope: Scope | None) -> list[Scope]:
     """From the innermost outwards. What outlives a scope that was kept belongs to the next."""
-    return [each for each in _outwards(scope) if each.state is State.OPEN]
+    return [each for each in _outwards(scope) if each.state is ScopeState.OPEN]
 
 
 def receiver(scope: Scope | None) -> Scope | None:
     """The scope that takes a change made in this one, or ``None`` if the store does."""
     for each in _outwards(scope):
-        if each.state is State.DISCARDED:
+        if each.state is ScopeState.DISCARDED:
             raise TransactionClosedError(
                 "the turn or tool call that this belongs to was rolled back; start a new one"
             )
-        if each.state is State.OPEN and each._pid != os.getpid():
+        if each.state is ScopeState.OPEN and each._pid != os.getpid():
             raise TransactionClosedError(
                 "this turn or tool call belongs to the process that this one was forked from; "
                 "change the file there"

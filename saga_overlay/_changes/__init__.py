@@ -1,1 +1,4 @@
-"""Changes that are not in a store yet, the reads that they rest on, and the merged view."""
+"""Staged changes, and the reads that they rest on.
+
+A new way of changing files is a function that takes a ``ChangeSet``; see ``change_set.py``.
+"""

@@ -1,4 +1,4 @@
-"""The one owner of a transaction. Nothing else changes its state.
+"""The one owner of a transaction. Nothing else moves it from one ``State`` to another.
 
 The states and moves are in ``_protocol/lifecycle.py``. :meth:`Coordinator.commit` is the protocol.
 """
@@ -109,7 +109,7 @@ class Coordinator:
             self._cause = cause
 
     def commit(self, wanted: Wanted) -> Blocked | None:
-        """One attempt at the protocol, in a worker thread. It does not wait for anyone."""
+        """One attempt at the protocol, in a worker thread. Returns who is in the way, if anyone."""
         # 1. Claim every path that was read or is to be written.
         if blocked := self.locks.claim(wanted):
             return blocked

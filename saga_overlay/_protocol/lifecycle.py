@@ -3,6 +3,10 @@
 Only a ``Coordinator`` moves a transaction that has an owner. Once the owner is gone, the journal is
 all that is left: :func:`fate` says what is due, and :func:`state_of` where the owner had got to.
 A ``Resolver`` takes either state, and ends the transaction by its :func:`proposal`.
+
+A :class:`State` is what one process knows. What lasts is the ``Verdict`` in the journal, where the
+first one of a round stands, be it the owner's or that of a recoverer who took it for dead. Users
+see neither: ``Phase`` reports progress, and ``Pending.state`` describes a journal from outside.
 """
 
 from __future__ import annotations
@@ -115,7 +119,7 @@ def answer(state: State) -> bool | None:
 
 
 def state_of(verdicts: Sequence[Verdict]) -> State:
-    """The state that a journal's verdicts show."""
+    """The state in which an owner would propose these verdicts again, and give the same answer."""
     match verdicts:
         case [Verdict.COMMIT]:
             return State.COMMITTING

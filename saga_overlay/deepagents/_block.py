@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from saga_overlay._agents.scopes import State, has_changes, replay
+from saga_overlay._agents.scopes import ScopeState, has_changes, replay
 from saga_overlay.deepagents import _alarms
 from saga_overlay.deepagents._checkpoints import Inquiry, ainquire, inquire, note_kept, waiting
 from saga_overlay.deepagents._graph import current_task, not_repeated, questions
@@ -66,7 +66,7 @@ class Block:
                     parts.append(Part(handle, scope.outer, work, self._handles[handle], done))
             await land(parts)
             for scope in self.scopes.values():
-                scope.end(State.DISCARDED if pause else State.KEPT)
+                scope.end(ScopeState.DISCARDED if pause else ScopeState.KEPT)
 
 
 @contextlib.contextmanager
@@ -80,5 +80,5 @@ def block(handles: Mapping[StoreHandle, Terms]) -> Iterator[Block]:
         finally:
             scopes.set(outer)
             for scope in opened.scopes.values():
-                if scope.state is State.OPEN:
-                    scope.end(State.DISCARDED)
+                if scope.state is ScopeState.OPEN:
+                    scope.end(ScopeState.DISCARDED)
