@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from saga_overlay._agents.listings import find
 from saga_overlay._agents.view import WIDTH, Budget, View
+from saga_overlay._model.paths import as_given
 from saga_overlay._runtime.interrupts import io as in_thread
 from saga_overlay.backend import Kind
 
@@ -46,15 +47,16 @@ class Search:
 
     async def run(self, view: View, path: str, budget: Budget) -> Found:
         """Search a file, or the files below a directory."""
-        is_file = (await view.info(path)).kind is Kind.FILE
-        files = [path] if is_file else await find(view, path, self.wanted, budget)
+        given, real = path, await view.locate(path, new=False)
+        is_file = (await view.info(real)).kind is Kind.FILE
+        files = [real] if is_file else [*await find(view, real, self.wanted, budget)]
         matches: list[Match] = []
         problems: dict[str, Exception] = {}
 
         async def search(path: str) -> tuple[list[Match], Exception | None]:
             if isinstance(data := await view.content(path), Kind):
                 return [], None
-            return await in_thread(functools.partial(self._scan, path, data))
+            return await in_thread(functools.partial(self._scan, as_given(path, real, given), data))
 
         for start in range(0, len(files), WIDTH):
             if self._has_too_many(matches) or budget.is_spent():
@@ -65,7 +67,7 @@ class Search:
                 found, problem = ([], outcome) if isinstance(outcome, Exception) else outcome
                 matches += found
                 if problem is not None:
-                    problems[name] = problem
+                    problems[as_given(name, real, given)] = problem
         truncated = budget.spent or self._has_too_many(matches)
         return Found(matches[: self.max_count], problems, truncated)
 

@@ -7,39 +7,52 @@ from collections.abc import Callable, Mapping
 
 from saga_overlay._agents.paths import os_error
 from saga_overlay._agents.view import Budget, Info, View
-from saga_overlay.backend import Kind
+from saga_overlay._model.paths import as_given
+from saga_overlay.backend import LEAVES, Kind
 
 
 async def ls(view: View, directory: str) -> dict[str, Info]:
-    """The files and directories that are directly in one, by path."""
-    if (kind := (await view.info(directory)).kind) is not Kind.DIRECTORY:
+    """What is directly in a directory, by path. A link shows as what it leads to."""
+    real = await view.locate(directory, new=False)
+    if (kind := (await view.info(real)).kind) is not Kind.DIRECTORY:
         raise os_error(errno.ENOENT if kind is Kind.MISSING else errno.ENOTDIR, directory)
-    return await _describe(view, await view.listing(directory, deep=False))
+    found = await _describe(view, await view.listing(real, deep=False))
+    return {as_given(path, real, directory): info for path, info in found.items()}
 
 
 async def glob(
     view: View, directory: str, matches: Callable[[str], bool], budget: Budget
 ) -> dict[str, Info]:
-    files = await find(view, directory, matches, budget)
-    return await _describe(view, dict.fromkeys(files, Kind.FILE))
+    """Links to files are found too. Those to directories are not entered."""
+    real = await view.locate(directory, new=False)
+    found = await _describe(view, await find(view, real, matches, budget, LEAVES))
+    files = {path: info for path, info in found.items() if info.kind is Kind.FILE}
+    return {as_given(path, real, directory): info for path, info in files.items()}
 
 
 async def find(
-    view: View, directory: str, matches: Callable[[str], bool], budget: Budget
-) -> list[str]:
-    """The files at any depth whose path from the directory matches, sorted."""
+    view: View,
+    directory: str,
+    matches: Callable[[str], bool],
+    budget: Budget,
+    kinds: tuple[Kind, ...] = (Kind.FILE,),
+) -> dict[str, Kind]:
+    """What lies at any depth, and whose path from the directory matches. It is sorted."""
     listing = await view.listing(directory, deep=True, budget=budget)
-    files = (path for path, kind in listing.items() if kind is Kind.FILE)
-    return sorted(path for path in files if matches(path[len(directory) :].lstrip("/")))
+    return {
+        path: kind
+        for path, kind in sorted(listing.items())
+        if kind in kinds and matches(path[len(directory) :].lstrip("/"))
+    }
 
 
 async def _describe(view: View, listing: Mapping[str, Kind]) -> dict[str, Info]:
     """In remote storage a directory has nothing to tell, so it is not asked."""
     wanted = (Kind.FILE, Kind.DIRECTORY) if view.is_local else (Kind.FILE,)
     infos = await view.infos(path for path, kind in listing.items() if kind in wanted)
-    return {
-        path: info
-        for path, kind in listing.items()
-        if kind in (Kind.FILE, Kind.DIRECTORY)
-        and (info := infos.get(path, Info(kind))).kind is kind
-    }
+    found = {}
+    for path, kind in listing.items():
+        info = await view.behind(path) if kind is Kind.LINK else infos.get(path, Info(kind))
+        if info.kind in (Kind.FILE, Kind.DIRECTORY) and kind in (info.kind, Kind.LINK):
+            found[path] = info
+    return found

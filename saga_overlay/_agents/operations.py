@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from saga_overlay._agents import text
-from saga_overlay._agents.paths import not_regular, os_error
+from saga_overlay._agents.paths import SPECIAL, not_regular, os_error
 from saga_overlay._agents.view import View
+from saga_overlay._model.links import StrayLinkError
 from saga_overlay.backend import Kind
 
 
@@ -47,7 +48,7 @@ class Read:
         return [self.path]
 
     async def apply(self, view: View) -> str | None:
-        return await view.digest(await view.spell(self.path, new=False))
+        return await view.digest(await view.locate(self.path, new=False))
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,17 @@ class Write:
         return [path for path, _ in self.files]
 
     async def apply(self, view: View) -> None:
-        problems = {}
-        files = [(await view.spell(path), data) for path, data in self.files]
+        problems: dict[int, OSError] = {}
+        files = []
+        for index, (path, data) in enumerate(self.files):
+            try:
+                files.append((await view.locate(path), data))
+            except StrayLinkError as error:
+                files.append(("", data))
+                problems[index] = os_error(errno.ELOOP, path, str(error))
         await view.infos(path for path, _ in files)
         for index, (path, data) in enumerate(files):
-            if problem := await _in_the_way(view, path):
+            if problem := problems.get(index) or await _in_the_way(view, path):
                 problems[index] = problem
             else:
                 view.write(path, data)
@@ -83,9 +90,9 @@ class Edit:
         return [self.path]
 
     async def apply(self, view: View) -> int:
-        found = await view.content(path := await view.spell(self.path, new=False))
+        found = await view.content(path := await view.locate(self.path, new=False))
         if isinstance(found, Kind):
-            raise not_regular(path) if found is Kind.OTHER else FileNotFoundError(path)
+            raise not_regular(path) if found in SPECIAL else FileNotFoundError(path)
         edited, count = text.replace(found.decode(), self.old, self.new, self.everywhere)
         if problem := await _in_the_way(view, path):
             raise problem
@@ -103,7 +110,7 @@ class Delete:
 
     async def apply(self, view: View) -> dict[str, int]:
         """The size of each file. One that is added or grows later is not deleted unseen."""
-        top = await view.spell(self.path, new=False)
+        top = await view.locate(self.path, new=False, last=False)
         kind = (await view.info(top)).kind
         if kind is Kind.MISSING:
             raise FileNotFoundError(top)

@@ -2,9 +2,14 @@
 
 import errno
 import os
+from typing import Final
 
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import check_prefix, is_reserved
+from saga_overlay.backend import Kind
+
+#: What a tool cannot read. A link is among them only where it is not followed.
+SPECIAL: Final = (Kind.LINK, Kind.OTHER)
 
 
 class TraversalError(InvalidInputError):

@@ -43,12 +43,14 @@ class ScopeState(enum.Enum):
 
 
 class Scope:
-    def __init__(self, outer: Scope | None, base: Base) -> None:
+    def __init__(self, outer: Scope | None, base: Base, *, follows: bool) -> None:
         """``base`` is never read through: each call forks the changes with one of its own."""
         self.outer = outer
         self.state = ScopeState.OPEN
         inside = open_scopes(outer)
-        self.changes: ChangeSet = inside[0].changes.fork() if inside else ChangeSet(base)
+        self.changes: ChangeSet = (
+            inside[0].changes.fork() if inside else ChangeSet(base, follows=follows)
+        )
         self.calls: list[Call] = []
         #: Held while it is changed, and while it ends.
         self.lock = asyncio.Lock()

@@ -15,7 +15,7 @@ from typing import Final, TypeVar
 import anyio
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
+from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError, link_in_path
 from saga_overlay._model.paths import ancestors, is_valid
 from saga_overlay.backend import Kind, one_level
 
@@ -54,7 +54,7 @@ class View:
         self._base = changes.base
         self._infos = {"": Info(Kind.DIRECTORY)}
         self._digests: dict[str, str | None] = {}
-        self.spell = changes.spell
+        self.locate = changes.locate
 
     @property
     def is_local(self) -> bool:
@@ -87,6 +87,13 @@ class View:
             path: _info_of(found) if found is not None else self._infos[path]
             for path, found in staged.items()
         }
+
+    async def behind(self, link: str) -> Info:
+        """What a link leads to. It is missing if that cannot be reached."""
+        try:
+            return await self.info(await self.locate(link, new=False))
+        except InvalidInputError:
+            return Info(Kind.MISSING)
 
     async def obstacle(self, path: str) -> tuple[str, Kind] | None:
         """The ancestor of a path that is there, and is not a directory."""
@@ -123,7 +130,9 @@ class View:
 
         found: dict[str, Kind] = {}
         staged = self._changes.staged
-        if self._staged(directory) is not Kind.MISSING:
+        # A directory that has taken the place of a file or a link has nothing stored in it.
+        is_new = any(name in staged.files for name in (directory, *ancestors(directory)))
+        if self._staged(directory) is not Kind.MISSING and not is_new:
             scan, how = self._base.scan, skip if deep else one_level
             stored = await self._base.look([directory], lambda: scan(directory, how), stop)
             for path, kind in stored.items():
@@ -161,13 +170,15 @@ class View:
     def _staged(self, path: str) -> bytes | Kind | None:
         """A staged file's content, what is there instead, or ``None`` if the store decides."""
         staged = self._changes.staged
-        if (file := staged.files.get(path)) is not None:
+        if (file := staged.files.get(path)) is not None and file.link is None:
             [data] = file.parts()
             assert isinstance(data, bytes)
             return data
         if not path:
             return Kind.DIRECTORY
-        return staged.kind(path) or (Kind.MISSING if staged.is_in_removed_directory(path) else None)
+        is_gone = staged.files and any(parent in staged.files for parent in ancestors(path))
+        is_gone = is_gone or staged.is_in_removed_directory(path)
+        return staged.kind(path) or (Kind.MISSING if is_gone else None)
 
     async def _read(self, path: str) -> bytes | Kind:
         try:
@@ -175,7 +186,7 @@ class View:
         except NotFoundError:
             return Kind.MISSING
         except InvalidInputError:
-            if (kind := (await self.info(path)).kind) in (Kind.DIRECTORY, Kind.OTHER):
+            if (kind := (await self.info(path)).kind) in (Kind.DIRECTORY, Kind.LINK, Kind.OTHER):
                 return kind
             raise
 
@@ -183,6 +194,8 @@ class View:
         backend, infos = self._base.backend, {}
         root = backend.local_root
         for path, entry in backend.inspect(paths, digest=False).items():
+            if entry.behind is not None and not self._changes.follows:
+                raise link_in_path(entry.behind)
             size = entry.size if entry.kind is Kind.FILE else 0
             infos[path] = Info(entry.kind, size)
             if root is not None and entry.kind is not Kind.MISSING:

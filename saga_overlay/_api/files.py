@@ -25,7 +25,7 @@ from saga_overlay._api.gate import Gate
 from saga_overlay._api.streams import Bytes, Reader, Writer, to_bytes
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import chunks, open_local
-from saga_overlay._changes.refusals import not_a_file, require_file
+from saga_overlay._changes.refusals import lacks_links, not_a_directory, not_a_file, require_file
 from saga_overlay._changes.staged import Part
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.errors import (
@@ -33,8 +33,10 @@ from saga_overlay._model.errors import (
     ConflictReason,
     InvalidInputError,
 )
+from saga_overlay._model.links import check_link_target
 from saga_overlay._model.paths import (
     PathArg,
+    as_given,
     check_entry,
     check_path,
     check_prefix,
@@ -45,7 +47,7 @@ from saga_overlay._overlay.audience import EVERYONE, Audience, may_read, permiss
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.interrupts import io, io_regardless
 from saga_overlay._working_copy.working_copy import WorkingCopy
-from saga_overlay.backend import Entry, Kind
+from saga_overlay.backend import LEAVES, Entry, Kind
 
 Data: TypeAlias = Bytes | os.PathLike[str] | AsyncIterable[bytes]
 Expect: TypeAlias = str | Absent | None
@@ -78,8 +80,10 @@ def file_info(path: str, entry: Entry) -> FileInfo:
     return FileInfo(path=path, size=entry.size, sha256=entry.sha256)
 
 
-def file_names(listing: dict[str, Kind]) -> _Paths:
-    return sorted(path for path, kind in listing.items() if kind is Kind.FILE)
+def file_names(listing: dict[str, Kind], real: str, given: str, *, links: bool) -> _Paths:
+    """A listing of ``real``, which ``given`` leads to."""
+    kinds = LEAVES if links else (Kind.FILE,)
+    return sorted(as_given(path, real, given) for path, kind in listing.items() if kind in kinds)
 
 
 class Files:
@@ -88,7 +92,7 @@ class Files:
     def __init__(self, changes: ChangeSet, gate: Gate) -> None:
         self._changes = changes
         self._spooler = changes.spooler
-        self._spell = changes.spell
+        self._locate, self._locate_file = changes.locate, changes.locate_file
         gate.add(changes)
         self._gate = gate
         self._spilling = False
@@ -96,7 +100,7 @@ class Files:
     async def read(self, path: PathArg) -> bytes:
         """A file's content."""
         async with self._gate:
-            return await self._changes.read(await self._spell(check_path(path), new=False))
+            return await self._changes.read(await self._locate_file(check_path(path), new=False))
 
     async def read_text(self, path: PathArg, *, encoding: str = "utf-8") -> str:
         """A file's text, with its newlines untouched."""
@@ -111,21 +115,61 @@ class Files:
     async def stat(self, path: PathArg) -> FileInfo:
         """A file's size and SHA-256."""
         async with self._gate:
-            name = await self._spell(check_path(path), new=False)
+            name = await self._locate_file(check_path(path), new=False)
             return file_info(name, await self._changes.entry(name))
 
     async def exists(self, path: PathArg) -> bool:
-        """Whether there is a file or a directory at a path."""
+        """Whether there is a file, a directory or a link at a path."""
         async with self._gate:
             name, wants_directory = check_entry(path)
-            kind = await self._kind(await self._spell(name, new=False))
+            kind = await self._kind(await self._locate(name, new=False))
             return kind is Kind.DIRECTORY if wants_directory else kind is not Kind.MISSING
 
-    async def list(self, prefix: PathArg = "") -> _Paths:
-        """The regular files below a directory, sorted, and relative to the root."""
+    async def list(self, prefix: PathArg = "", *, links: bool = False) -> _Paths:
+        """The regular files below a directory, sorted, and relative to the root.
+
+        With ``links``, the symbolic links too. The listing never goes through one.
+        """
         async with self._gate:
-            name = await self._spell(check_prefix(prefix), new=False)
-            return file_names(await self._changes.listing(name))
+            real = await self._locate(given := check_prefix(prefix), new=False)
+            listing = await self._changes.listing(real, links=links)
+            return file_names(listing, real, given, links=links)
+
+    async def readlink(self, path: PathArg) -> str:
+        """A symbolic link's target."""
+        async with self._gate:
+            name = await self._locate(check_path(path), new=False, last=False)
+            if (kind := await self._kind(name)) is Kind.MISSING:
+                require_file(name, kind)
+            if kind is not Kind.LINK:
+                raise InvalidInputError(f"{name!r} is a {kind.value}, not a symbolic link")
+            return (await self._changes.link_targets({name: kind}))[name]
+
+    @must_be_awaited
+    async def symlink(self, path: PathArg, target: PathArg) -> None:
+        """Make a symbolic link, in place of any file or link. Its target may be any text."""
+        async with self._gate:
+            name, text = check_path(path, new=True), check_link_target(target)
+            if not self._changes.backend.capabilities.links:
+                raise lacks_links(self._changes.backend.location)
+            name = await self._locate(name, last=False)
+            self._gate.check()
+            self._changes.staged.symlink(name, text)
+
+    @must_be_awaited
+    async def mkdir(self, path: PathArg) -> None:
+        """Make a directory and its parents, unless it is there. Object stores have none to make."""
+        async with self._gate:
+            name = await self._locate(check_prefix(path))
+            kind = await self._kind(name)
+            if kind in LEAVES:
+                raise not_a_directory(name, kind)
+            self._gate.check()
+            staged = self._changes.staged
+            # One that only its staged files imply has to outlast those.
+            is_stored = not name or (kind is Kind.DIRECTORY and staged.kind(name) is None)
+            if self._changes.backend.capabilities.directories and not is_stored:
+                staged.make_directory(name, like=name)
 
     @must_be_awaited
     async def write(
@@ -139,7 +183,7 @@ class Files:
                     f"mode for {name!r} must be permission bits that let the owner read, "
                     "such as 0o644"
                 )
-            name = await self._spell(name)
+            name = await self._locate_file(name)
             part, audience = await self._take(name, data)
             if expected is not None:
                 await self._changes.expect(name, expected)
@@ -151,7 +195,7 @@ class Files:
     async def append(self, path: PathArg, data: Data) -> None:
         """Add to the end of a file, or create it. Appends of different transactions queue."""
         async with self._gate:
-            name = await self._spell(check_path(path, new=True))
+            name = await self._locate_file(check_path(path, new=True))
             part, audience = await self._take(name, data)
             narrows = audience not in (None, EVERYONE) and await self._changes.seems_missing(name)
             self._gate.check()
@@ -168,43 +212,46 @@ class Files:
         recursive: bool = False,
         missing_ok: bool = False,
     ) -> None:
-        """Delete a file, or with ``recursive`` a directory and all that is in it."""
+        """Delete a file or a link, or with ``recursive`` a directory and all that is in it."""
         async with self._gate:
             (name, wants_directory), expected = check_entry(path), _check_expect(expect)
-            name = await self._spell(name, new=False)
+            name = await self._locate(name, new=False, last=False)
             # One look only: during a second, another task could stage something else.
             kind = await (
                 self._kind(name) if expected is None else self._changes.expect(name, expected)
             )
-            if kind is Kind.FILE and wants_directory:
-                raise _not_a_directory(name)
+            if kind in LEAVES and wants_directory:
+                raise _has_no_slash(name, kind)
             if kind is Kind.DIRECTORY and not recursive:
                 raise InvalidInputError(f"{name!r} is a directory; pass recursive=True")
             if kind is Kind.DIRECTORY:
                 await self._move_tree(name, None)
-            elif kind is Kind.FILE or not missing_ok:
-                require_file(name, kind)
+            elif kind in LEAVES:
                 self._gate.check()
                 self._changes.staged.put(name, None)
+            elif not missing_ok:
+                require_file(name, kind)
 
     @must_be_awaited
     async def move(self, src: PathArg, dst: PathArg, *, overwrite: bool = False) -> None:
-        """Move a file with its metadata, or a directory to a new name."""
+        """Move a file with its metadata, a link, or a directory to a new name."""
         async with self._gate:
             source, from_directory = check_entry(src)
             wanted, to_directory = check_entry(dst, new=True)
-            source, target = await self._spell(source, new=False), await self._spell(wanted)
+            source = await self._locate(source, new=False, last=False)
+            target = await self._locate(wanted, last=False)
             self._refuse_respelling(source, target, wanted)
             if is_within(target, source):
                 raise InvalidInputError(f"cannot move {source!r} onto or into itself")
             kind, occupant = await self._kind(source), await self._kind(target)
+            links = await self._changes.link_targets({source: kind})
             # Another task may have staged the source while this one looked at the target.
             kind = self._changes.staged.kind(source) or kind
             if kind is Kind.MISSING:
                 require_file(source, kind)
-            if kind is Kind.FILE and from_directory:
-                raise _not_a_directory(source)
-            if kind is Kind.FILE and to_directory:
+            if kind in LEAVES and from_directory:
+                raise _has_no_slash(source, kind)
+            if kind in LEAVES and to_directory:
                 raise InvalidInputError(
                     f"{target + '/'!r} is a directory's path; add the name that the file is to have"
                 )
@@ -216,7 +263,7 @@ class Files:
                 await self._move_tree(source, target)
             else:
                 self._gate.check()
-                self._changes.staged.move(source, target)
+                self._changes.staged.move(source, target, link=links.get(source))
 
     @overload
     def open(
@@ -268,6 +315,7 @@ class Files:
     async def _move_tree(self, directory: str, destination: str | None) -> None:
         """Move a directory with all that is in it, or delete it if ``destination`` is ``None``."""
         listing = await self._changes.listing(directory)
+        links = {} if destination is None else await self._changes.link_targets(listing)
         self._gate.check()
         if destination is not None:
             # Other tasks may have staged something at either end during the listing.
@@ -276,7 +324,7 @@ class Files:
                 raise _occupied(destination)
             if staged.kind(directory) not in (None, Kind.DIRECTORY):
                 require_file(directory, Kind.MISSING)
-        self._changes.move_tree(directory, listing, destination)
+        self._changes.move_tree(directory, listing, destination, links)
 
     async def _copy(self, path: str, original: os.PathLike[str]) -> tuple[Part, Audience]:
         """The content of a local file, and who may read it."""
@@ -338,7 +386,7 @@ class Files:
         opened: list[BinaryIO] = []
         try:
             async with self._gate:
-                await self._changes.open(await self._spell(path, new=False), opened.append)
+                await self._changes.open(await self._locate_file(path, new=False), opened.append)
             yield Reader(opened[0])
         finally:
             for file in opened:
@@ -351,7 +399,7 @@ class Files:
             async with self._gate.writing(path):
                 yield writer
                 async with self._gate:
-                    part, name = await writer._finish(), await self._spell(path)
+                    part, name = await writer._finish(), await self._locate_file(path)
                     self._gate.check()
                     self._changes.staged.write(name, part)
         finally:
@@ -360,7 +408,7 @@ class Files:
     @block
     async def _working_copy(self, path: str, kind: Kind, replace: bool) -> AsyncIterator[Path]:
         async with self._gate:
-            path = await self._spell(path)
+            path = await (self._locate_file if kind is Kind.FILE else self._locate)(path)
         copy = WorkingCopy(self._changes, path, kind, replace=replace)
         try:
             async with self._gate.writing(path or "."):
@@ -378,8 +426,8 @@ def _occupied(path: str) -> ConflictError:
     return ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
 
 
-def _not_a_directory(path: str) -> InvalidInputError:
-    return InvalidInputError(f"{path!r} is a file, not a directory; remove the final '/'")
+def _has_no_slash(path: str, kind: Kind) -> InvalidInputError:
+    return InvalidInputError(f"{path!r} is a {kind.value}, not a directory; remove the final '/'")
 
 
 def _check_expect(expect: object) -> Expect:

@@ -34,12 +34,14 @@ async def open_store(
     create: bool = True,
     read_only: bool = False,
     durable: bool = True,
+    follow_links: bool = False,
     lease: float = 15.0,
 ) -> AsyncIterator[Store]:
     """Open a root. ``require`` names capabilities that must hold.
 
     ``durable=False`` skips the flushes: still safe from ``kill -9``, but not from a power cut. A
-    ``Backend`` or ``Store`` is used as it was opened, and is left open.
+    ``Backend`` or ``Store`` is used as it was opened, and is left open. With ``follow_links`` a
+    path may pass through, or end in, symbolic links that stay inside the root.
     """
     required = _check_capability_names(require)
     if not (isinstance(lease, int | float) and 0 < lease <= limits.LEASE_SECONDS):
@@ -51,8 +53,9 @@ async def open_store(
         registry.register(step)
     if isinstance(target, Store):
         target._check()
+        context = target._context
         store = Store(
-            target._context,
+            dataclasses.replace(context, follow_links=True) if follow_links else context,
             read_only=read_only or target._read_only,
             owns_backend=False,
             opener=open_store,
@@ -67,7 +70,7 @@ async def open_store(
             storage_options=storage_options or {},
         )
         backend = target if isinstance(target, Backend) else await _open(target, options)
-        context = StoreContext(Recoverer(backend, registry))
+        context = StoreContext(Recoverer(backend, registry), bool(follow_links))
         store = Store(
             context, read_only=read_only, owns_backend=backend is not target, opener=open_store
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
+import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from saga_overlay._api.files import Files, must_be_awaited
 from saga_overlay._api.gate import Gate
@@ -15,12 +16,16 @@ from saga_overlay._api.sources import Opener, Source
 from saga_overlay._api.targets import directory_of
 from saga_overlay._commit.branch import Branch
 from saga_overlay._model.digests import check_digest
-from saga_overlay._model.paths import check_prefix
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.links import check_policy
+from saga_overlay._model.paths import check_path, check_prefix
 from saga_overlay._model.plans import check_plan
+from saga_overlay._model.results import ABSENT
 from saga_overlay._overlay import approval, staging
 from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.layout import Into, Layout, several
-from saga_overlay._overlay.source import vet
+from saga_overlay._overlay.links import apply_policy
+from saga_overlay._overlay.source import Overlay, vet
 from saga_overlay._runtime.interrupts import io, io_regardless
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
@@ -38,12 +43,14 @@ class OverlayFiles(Files):
         monitor, id = self._changes.base.monitor.fork(), self._branch.id
         async with (
             self._gate,
-            lay_out(source, options, monitor, [self._branch.backend], own=id) as layout,
+            lay_out(source, options, monitor, [self._branch.backend], own=id) as [layout],
         ):
             await self._stage_overlay(layout)
             return layout.overlay.digest
 
     async def _stage_overlay(self, layout: Layout) -> None:
+        backend = self._branch.backend
+        layout = layout.fitted(backend.capabilities, backend.location)
         await staging.stage(layout, self._changes, self._gate.check)
 
 
@@ -54,41 +61,83 @@ async def lay_out(
     monitor: Monitor,
     targets: Sequence[object] = (),
     own: str | None = None,
-) -> AsyncIterator[Layout]:
-    """Read a source, and check all that can be checked without the store."""
-    given, into, expected, plan = (
-        options.get("plan"),
-        options.get("into", ""),
-        options.get("expect_digest"),
-        None,
-    )
-    expected = None if expected is None else check_digest(expected, "expect_digest")
-    into = list(into) if isinstance(into, Iterator) else into
+) -> AsyncIterator[list[Layout]]:
+    """Read a source, and check all that can be checked without the stores. Each gets a layout."""
+    given, digest, plan = options.get("plan"), options.get("expect_digest"), None
+    digest = None if digest is None else check_digest(digest, "expect_digest")
+    intos, prune = _into_of_each(options.get("into", ""), targets), options.get("prune", False)
     excludes, encoding = Excludes(options.get("exclude", ())), options.get("zip_encoding")
+    links, ref = check_policy(options.get("links", "auto")), options.get("source_ref")
+    expected = _check_bases(options.get("expect_bases"))
+    places: Sequence[Into | Mapping[str, object]] = intos
     if given is not None:
         plan = await io(lambda: check_plan(given))
         approval.check_targets(plan, len(targets))
-        approval.check_options(plan, into, options.get("prune", False), excludes, expected)
-        excludes, expected = approval.approved_excludes(plan), plan.digest
+        approval.check_options(
+            plan, intos, prune=prune, excludes=excludes, links=links, expect_digest=digest
+        )
+        excludes, digest, links = approval.approved_excludes(plan), plan.digest, plan.links
         encoding = plan.zip_encoding if encoding is None else encoding
+        ref = plan.source_commit if ref is None else ref
+        places = [part.into for part in (plan, *plan.joined)]
+
+    def check(overlay: Overlay) -> Overlay:
+        vet(overlay := apply_policy(overlay, links, monitor), digest)
+        return overlay
+
     stack = contextlib.ExitStack()
     try:
-        mirrors = functools.partial(_mirrors, targets, into if plan is None else plan.into)
-        opener = Opener(stack, excludes, encoding, monitor, mirrors)
-        overlay = await opener.read(source, options.get("source_options"), own)
-        await io(lambda: vet(overlay, expected))
-        if plan is None:
-            yield Layout.of(overlay, into, options.get("prune", False))
+        opener = Opener(stack, excludes, encoding, monitor, lambda: _mirrors(targets, places))
+        if ref is None:
+            read = await opener.read(source, options.get("source_options"), own)
         else:
-            yield approval.approved_layout(plan, overlay, into)
+            read = await opener.read_commit(source, ref)
+        stack.callback(read.reader.close)
+        overlay = await io(lambda: check(read), on_interrupt=monitor.stop)
+        if plan is not None:
+            layouts = approval.approved_layouts(plan, overlay, intos)
+        elif all(into is intos[0] for into in intos):
+            layouts = [Layout.of(overlay, intos[0], prune)] * len(intos)
+        else:
+            layouts = [Layout.of(overlay, into, prune) for into in intos]
+        yield [dataclasses.replace(layout, expected=expected) for layout in layouts]
     finally:
         await io_regardless(stack.close)
 
 
-def _mirrors(targets: Sequence[object], into: Into | Mapping[str, object]) -> list[Path]:
+def _into_of_each(into: Into | Mapping[Any, Into], targets: Sequence[object]) -> list[Into]:
+    if not isinstance(into, Mapping):
+        return [list(into) if isinstance(into, Iterator) else into] * max(len(targets), 1)
+    own = {_identity(target): value for target, value in into.items()}
+    if len(own) != len(into) or own.keys() != set(map(_identity, targets)):
+        raise InvalidInputError("a mapping for into must have each target as a key, and no other")
+    return [_into_of_each(own[_identity(target)], ())[0] for target in targets]
+
+
+def _identity(target: object) -> object:
+    """The same for a path as ``str`` or ``Path``, and for a store and its blocking twin."""
+    if isinstance(target, str | os.PathLike):
+        return os.fspath(target).rstrip("/").removeprefix("./")
+    return id(getattr(getattr(target, "_inner", target), "_backend", target))
+
+
+def _check_bases(given: object) -> dict[str, str | None]:
+    if not isinstance(given, Mapping | None):
+        raise InvalidInputError("expect_bases must be a mapping from paths to digests")
+    return {
+        check_path(path): None
+        if digest is None or digest is ABSENT
+        else check_digest(digest, f"expect_bases[{path!r}]")
+        for path, digest in (given or {}).items()
+    }
+
+
+def _mirrors(targets: Sequence[object], intos: Sequence[Into | Mapping[str, object]]) -> list[Path]:
     """The local directories that may have some of the source's files already. Blocks."""
-    if callable(into) or isinstance(into, Mapping):
-        return []
-    backends = [getattr(target, "_backend", target) for target in targets]
-    roots = [b.local_root if isinstance(b, Backend) else directory_of(b) for b in backends]
-    return [root / check_prefix(prefix) for root in roots if root for prefix in several(into)]
+    found = []
+    for target, into in zip(targets, intos, strict=False):
+        backend = getattr(target, "_backend", target)
+        root = backend.local_root if isinstance(backend, Backend) else directory_of(backend)
+        if root and not (callable(into) or isinstance(into, Mapping)):
+            found += [root / check_prefix(prefix) for prefix in several(into)]
+    return found

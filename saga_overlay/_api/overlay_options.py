@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, cast
 
 from saga_overlay._api.targets import StoreOptions
+from saga_overlay._model.links import LinkPolicy
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.plans import Plan
+from saga_overlay._model.results import Absent
 from saga_overlay._overlay.layout import Into
 
 
@@ -20,6 +22,10 @@ class SourceOptions(TypedDict, total=False):
     source_options: Mapping[str, Any] | None
     #: The encoding of a zip file's names, if it is not UTF-8.
     zip_encoding: str | None
+    #: What becomes of symbolic links. By default those that stay inside the source are kept.
+    links: LinkPolicy
+    #: Take a folder as this commit, branch or tag of its git repository has it.
+    source_ref: str | None
 
 
 class FreezeOptions(SourceOptions, total=False):
@@ -29,7 +35,8 @@ class FreezeOptions(SourceOptions, total=False):
 
 class PlanOptions(FreezeOptions, total=False):
     #: A prefix, several, or a function from a source path to its target paths. The default is "".
-    into: Into
+    #: A mapping gives each of several targets its own.
+    into: Into | Mapping[Any, Into]
     #: Delete what the source lacks, below ``into`` only.
     prune: bool
 
@@ -37,6 +44,8 @@ class PlanOptions(FreezeOptions, total=False):
 class OverlayOptions(PlanOptions, total=False):
     #: It supplies the options, and is refused if the source or the target is no longer as it was.
     plan: Plan | PathArg | None
+    #: Refuse a target unless these paths have these digests. ``None`` or ``ABSENT`` is no file.
+    expect_bases: Mapping[str, str | Absent | None] | None
 
 
 class ApplyOptions(OverlayOptions, StoreOptions, total=False):

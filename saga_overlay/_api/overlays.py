@@ -36,8 +36,8 @@ from saga_overlay._commit.lock_manager import remote_of
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
 from saga_overlay._model.paths import PathArg, expand_home
 from saga_overlay._model.plans import Plan
-from saga_overlay._model.results import Commit, OnEvent
-from saga_overlay._overlay import approval, diffs
+from saga_overlay._model.results import Capabilities, Commit, OnEvent
+from saga_overlay._overlay import diffs
 from saga_overlay._overlay.checkout import Checkout
 from saga_overlay._overlay.freezing import Freezer
 from saga_overlay._overlay.git import open_commit
@@ -104,9 +104,9 @@ async def overlay_digest(
     on_event: OnEvent = None,
     **options: Unpack[SourceOptions],
 ) -> str:
-    """One SHA-256 over the paths and contents of a source's files."""
+    """One SHA-256 over the paths and contents of a source's files and links."""
     own = check_names(options, SourceOptions)
-    async with lay_out(source, own, _monitor(on_event)) as layout:
+    async with lay_out(source, own, _monitor(on_event)) as [layout]:
         return layout.overlay.digest
 
 
@@ -122,7 +122,7 @@ async def freeze_overlay(
         raise InvalidInputError(f"the destination {shown(destination)!r} must be a local path")
     freezer, monitor = await io(lambda: Freezer(path)), _monitor(on_event)
     own = check_names(options, FreezeOptions)
-    async with lay_out(source, own, monitor) as layout:
+    async with lay_out(source, own, monitor) as [layout]:
         try:
             await io(lambda: freezer.build(layout.overlay, monitor), on_interrupt=monitor.stop)
             await io(freezer.reveal)
@@ -149,15 +149,15 @@ async def open_all(
     }
     given = common.pop("storage_options", None)
     async with (
-        lay_out(source, overlay, _monitor(on_event), targets) as layout,
+        lay_out(source, overlay, _monitor(on_event), targets) as layouts,
         contextlib.AsyncExitStack() as stack,
     ):
-        roots = await io(lambda: _check_roots(layout, targets))
+        roots = await io(lambda: _check_roots(layouts, targets))
         for one, own in zip(targets, share_options(roots, given), strict=True):
             opening = open_store(one, storage_options=own, **common)
             stores.append(await stack.enter_async_context(opening))
         _check_apart([place_of(store._backend) for store in stores])
-        yield list(zip(approval.each_target(layout, len(stores)), stores, strict=True))
+        yield list(zip(layouts, stores, strict=True))
 
 
 async def commit_layouts(
@@ -166,7 +166,10 @@ async def commit_layouts(
     async with parts[0][1].transaction(**options) as tx:
         tx._coordinator.transient = transient
         views = [tx, *[await tx.join(store) for _, store in parts[1:]]]
-        layouts = {view: layout for view, (layout, _) in zip(views, parts, strict=True)}
+        layouts = {
+            view: layout.fitted(store.capabilities, store.location)
+            for view, (layout, store) in zip(views, parts, strict=True)
+        }
         # Claimed before it is compared, so that rival applies queue and do not conflict.
         wanted = {view._branch: layout.footprint() for view, layout in layouts.items()}
         await tx._coordinator.locks.reserve(wanted, briefly=False)
@@ -202,9 +205,11 @@ async def review(
     def compare(
         layout: Layout, target: Target, root: Path | None, backend: Backend | None
     ) -> tuple[Plan, list[str]]:
+        store = shown(root or (target if backend is None else backend.location))
         if backend is not None:
             layout.check_nesting(place_of(backend))
-        store = shown(root or (target if backend is None else backend.location))
+        new = Capabilities(links=root is not None, directories=root is not None)
+        layout = layout.fitted(new if backend is None else backend.capabilities, store)
         with contextlib.ExitStack() as stack:
             baseline: Baseline = Nothing() if backend is None else backend
             commit = None
@@ -216,8 +221,9 @@ async def review(
             plan = make_plan(layout, baseline, monitor, store, commit)
             return plan, diffs.diff(plan, layout, baseline, monitor) if diff else []
 
-    def compare_all(layout: Layout) -> tuple[Plan, list[list[str]]]:
-        if saved_at and layout.overlay.takes_in_file(Path(os.path.realpath(expand_home(saved_at)))):
+    def compare_all() -> tuple[Plan, list[list[str]]]:
+        source = layouts[0].overlay
+        if saved_at and source.takes_in_file(Path(os.path.realpath(expand_home(saved_at)))):
             raise InvalidInputError(
                 f"saving the plan at {saved_at!r} would change the source; save it elsewhere"
             )
@@ -228,17 +234,17 @@ async def review(
                 repr(b.location if b else shown(t)) for b, t in zip(backends, targets, strict=True)
             )
             raise InvalidInputError(f"git_ref needs a local target, not {names}")
-        layouts = approval.each_target(layout, len(targets))
         made = list(map(compare, layouts, targets, places, backends))
         first, *others = [plan for plan, _ in made]
         return dataclasses.replace(first, joined=tuple(others)), [lines for _, lines in made]
 
     async with (
-        lay_out(source, overlay, monitor, targets) as layout,
+        lay_out(source, overlay, monitor, targets) as layouts,
         contextlib.AsyncExitStack() as stack,
     ):
-        roots, backends = await io(lambda: _check_roots(layout, targets)), list[Backend | None]()
-        for one, options in zip(targets, share_options(roots, storage_options), strict=True):
+        roots, backends = await io(lambda: _check_roots(layouts, targets)), list[Backend | None]()
+        shared = share_options(roots, storage_options)
+        for one, options, layout in zip(targets, shared, layouts, strict=True):
             backends.append(None)
             with contextlib.suppress(NotFoundError):
                 opening = open_store(one, storage_options=options, read_only=True)
@@ -248,7 +254,7 @@ async def review(
                         Footprint(reads=layout.footprint().paths)
                     )
         return await look(
-            lambda: compare_all(layout),
+            compare_all,
             on_interrupt=monitor.stop,
             at=remote_of(filter(None, backends)),
         )
@@ -267,11 +273,12 @@ def _several(target: Targets) -> list[Target]:
     return targets
 
 
-def _check_roots(layout: Layout, targets: Sequence[Target]) -> list[Path | None]:
+def _check_roots(layouts: Sequence[Layout], targets: Sequence[Target]) -> list[Path | None]:
     """The directory of each target that is plainly one. Blocks."""
     roots = list(map(directory_of, targets))
-    for root in filter(None, roots):
-        layout.check_nesting(root)
+    for layout, root in zip(layouts, roots, strict=True):
+        if root is not None:
+            layout.check_nesting(root)
     _check_apart(list(filter(None, roots)))
     return roots
 

@@ -8,13 +8,14 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, Final, NamedTuple, TypeAlias
 
-from saga_overlay._api.targets import directory_of, open_backend, shown, where
+from saga_overlay._api.targets import OpenTarget, directory_of, open_backend, shown, where
 from saga_overlay._changes.content import open_local
 from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._model.errors import InvalidInputError, NotFoundError
 from saga_overlay._model.paths import PathArg
+from saga_overlay._overlay.commit import read_commit
 from saga_overlay._overlay.directory import committed_copy, read_directory
 from saga_overlay._overlay.download import Mirrors
 from saga_overlay._overlay.excludes import Excludes
@@ -30,7 +31,10 @@ from saga_overlay.backend import Backend, Kind, OpenOptions, temporary_file
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-Source: TypeAlias = "PathArg | AbstractFileSystem | Mapping[str, bytes]"
+Source: TypeAlias = "PathArg | OpenTarget | AbstractFileSystem | Mapping[str, bytes]"
+
+#: fsspec's name for a folder in an archive.
+_IN_ARCHIVE: Final = re.compile(r"(?:zip|tar)://(.*?)::(.+)", re.DOTALL | re.IGNORECASE)
 
 
 class _Archive(NamedTuple):
@@ -39,6 +43,8 @@ class _Archive(NamedTuple):
     directory: Backend | None
     name: str
     open: Callable[[], BinaryIO | Kind]
+    #: The one in it that is the source.
+    folder: str = ""
 
 
 class Opener:
@@ -80,17 +86,32 @@ class Opener:
             found, lambda: self._spool(origin), excludes, monitor, own, self._mirrors
         )
 
+    async def read_commit(self, source: Source, ref: str) -> Overlay:
+        def work() -> Overlay:
+            if (folder := directory_of(source)) is None or folder.is_file():
+                raise InvalidInputError("source_ref needs a folder of a local git repository")
+            # No place, since what is written to the folder does not change the commit.
+            spool = self._spool(Origin(str(folder)))
+            read_commit(folder, ref, spool, self._excludes, self._monitor)
+            return read_overlay(spool, self._excludes, self._monitor)
+
+        return await io(work, on_interrupt=self._monitor.stop)
+
     def _open(
         self, source: Source, options: Mapping[str, Any] | None
     ) -> Reader | Backend | _Archive:
         """A directory is opened as a backend. Blocks."""
         if not isinstance(options, Mapping | None):
             raise InvalidInputError("source_options must be a mapping")
+        if isinstance(source, str) and (archive := self._folder_in_archive(source, options or {})):
+            return archive
         path = directory_of(source)
-        if options and (path or isinstance(source, Mapping)):
+        if options and (path or isinstance(source, Mapping | OpenTarget)):
             raise InvalidInputError("only a source at a URL takes storage options; remove them")
         if isinstance(source, Mapping):
             return Mapped(source, self._excludes)
+        if isinstance(source, OpenTarget):
+            return source._open_backend()
         if path is not None:
             return self._local(path, shown(source))
         fsspec = sys.modules.get("fsspec")
@@ -98,15 +119,33 @@ class Opener:
         if not (is_url or (fsspec and isinstance(source, fsspec.AbstractFileSystem))):
             raise InvalidInputError(
                 "the source must be the path or URL of a folder or an archive, "
-                "an fsspec filesystem, or a mapping from paths to bytes"
+                "an open store, an fsspec filesystem, or a mapping from paths to bytes"
             )
         return self._remote(source, options or {})
+
+    def _folder_in_archive(self, url: str, options: Mapping[str, Any]) -> _Archive | None:
+        """fsspec would read it without modes or links, and with no limits."""
+        if (parts := _IN_ARCHIVE.fullmatch(url)) is None or options.keys() & {"zip", "tar"}:
+            return None
+        folder, location = parts.groups()
+        # For one link of a chain, fsspec takes the options under the name of its protocol.
+        own = options if "::" in location else options.get(location.partition("://")[0], options)
+        found = self._open(location, own)
+        if not isinstance(found, _Archive):
+            raise InvalidInputError(
+                f"{shown(location)!r} is not an archive; name the folder itself"
+            )
+        return found._replace(folder=folder)
 
     def _local(self, path: Path, name: str) -> Backend | _Archive:
         if path.is_dir():
             return self._directory(path, {})
         if not path.exists():
-            raise _missing(name)
+            if (file := next((up for up in path.parents if up.is_file()), None)) is None:
+                raise _missing(name)
+            archive = self._local(file, name)
+            assert isinstance(archive, _Archive)
+            return archive._replace(folder=path.relative_to(file).as_posix())
         if not path.is_file():
             raise not_a_file(str(path), Kind.OTHER)
         origin = Origin(str(path), path, is_file=True)
@@ -137,14 +176,16 @@ class Opener:
         return _Archive(origin, None if "?" in name else parent, name, lambda: parent.open(name))
 
     async def _unpack(self, archive: _Archive, own: str | None) -> Reader:
-        from saga_overlay._overlay.archives import unpack  # Slow to import, and seldom needed.
+        from saga_overlay._overlay.unpacking import unpack  # Slow to import, and seldom needed.
 
         def work() -> Reader:
             if isinstance(file := copy or archive.open(), Kind):
                 raise _missing(archive.origin.name)
             with file:
                 spool = self._spool(archive.origin)
-                unpack(file, spool, self._excludes, self._zip_encoding, self._monitor)
+                unpack(
+                    file, archive.folder, spool, self._excludes, self._zip_encoding, self._monitor
+                )
                 return spool
 
         def new_file() -> BinaryIO:

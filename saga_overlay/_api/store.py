@@ -31,7 +31,9 @@ from saga_overlay._api.files import file_info, file_names
 from saga_overlay._api.retries import Retries
 from saga_overlay._api.targets import OpenTarget, StoreOptions, Target
 from saga_overlay._api.transaction import Transaction, is_same
-from saga_overlay._changes.refusals import require_file
+from saga_overlay._changes.base import Base
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.refusals import refuse_if_behind_link, require_file
 from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._history.history import History
@@ -43,7 +45,7 @@ from saga_overlay._model.errors import (
     TransactionClosedError,
     UnsupportedError,
 )
-from saga_overlay._model.paths import PathArg, check_path, check_prefix
+from saga_overlay._model.paths import PathArg, as_given, check_path, check_prefix
 from saga_overlay._model.results import (
     Capabilities,
     Commit,
@@ -60,8 +62,9 @@ from saga_overlay._protocol.lifecycle import State
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.finalizer import Finalizer
 from saga_overlay._runtime.interrupts import io, io_regardless, is_dropped, look
+from saga_overlay._runtime.monitor import Monitor
 from saga_overlay._working_copy import scratch
-from saga_overlay.backend import Kind
+from saga_overlay.backend import Backend, Kind
 
 _T = TypeVar("_T")
 _Paths: TypeAlias = list[str]
@@ -165,7 +168,7 @@ class Store(OpenTarget):
 
     async def read(self, path: PathArg) -> bytes:
         """A file's content, outside any transaction."""
-        name = check_path(path)
+        name = await self._locate(check_path(path), Kind.FILE)
 
         def read() -> bytes:
             file = self._backend.open(name)
@@ -175,36 +178,34 @@ class Store(OpenTarget):
             with file:
                 return file.read()
 
-        self._check()
         return await look(read, at=self._backend.location)
 
     async def stat(self, path: PathArg) -> FileInfo:
         """A file's size and SHA-256, outside any transaction."""
-        name = check_path(path)
-        self._check()
-        return file_info(
-            name,
-            (
-                await look(
-                    lambda: self._backend.inspect([name], digest=True), at=self._backend.location
-                )
-            )[name],
-        )
+        name, backend = await self._locate(check_path(path), Kind.FILE), self._backend
+        found = await look(lambda: backend.inspect([name], digest=True), at=backend.location)
+        refuse_if_behind_link(found[name])
+        return file_info(name, found[name])
 
-    async def list(self, prefix: PathArg = "") -> _Paths:
-        """The regular files below a directory, sorted, and relative to the root."""
-        name = check_prefix(prefix)
-        self._check()
-        return await look(lambda: file_names(self._backend.scan(name)), at=self._backend.location)
+    async def list(self, prefix: PathArg = "", *, links: bool = False) -> _Paths:
+        """The regular files below a directory, sorted, and relative to the root.
+
+        With ``links``, the symbolic links too. The listing never goes through one.
+        """
+        real = await self._locate(given := check_prefix(prefix), Kind.DIRECTORY)
+        return await look(
+            lambda: file_names(self._backend.scan(real), real, given, links=links),
+            at=self._backend.location,
+        )
 
     async def snapshot(
         self, prefix: PathArg = "", *, wait_timeout: float = 60.0
     ) -> Mapping[str, bytes]:
         """The files below a directory in one committed state, never a mix. It only reads."""
-        name = check_prefix(prefix)
-        self._check()
+        real = await self._locate(given := check_prefix(prefix), Kind.DIRECTORY)
         check_transaction_options(None, wait_timeout, None)
-        return await snapshot(self._backend, name, wait_timeout, self._context.snapshots)
+        rename = None if real == given else lambda path: as_given(path, real, given)
+        return await snapshot(self._backend, real, wait_timeout, self._context.snapshots, rename)
 
     async def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
         """The undoable transactions that changed something below a directory, newest first."""
@@ -220,12 +221,14 @@ class Store(OpenTarget):
         id: str,
         *,
         stores: Iterable[Target] = (),
+        alone: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> Commit:
         """Change back what a transaction in the history did, unless its files have changed since.
 
         The undo is an undoable transaction of its own. ``stores`` are the others that it changed.
+        With ``alone``, those that are not named keep the change.
         """
         self._check("undo")
         id = check_id(id)
@@ -237,7 +240,7 @@ class Store(OpenTarget):
                     f"no transaction {id!r} is in the history; "
                     "it was not undoable, or gc has removed it"
                 )
-            check_undoable(id, entries)
+            check_undoable(id, entries, alone=alone)
             async with self.transaction(
                 label=f"undo {id}", undoable=True, wait_timeout=wait_timeout, on_event=on_event
             ) as tx:
@@ -317,6 +320,19 @@ class Store(OpenTarget):
             for tx in self._open:
                 stack.push_async_callback(tx._roll_back, self._closing())
 
+    async def _locate(self, path: str, kind: Kind) -> str:
+        """For a read outside any transaction."""
+        self._check()
+        if not self._context.follow_links:
+            return path
+        changes = ChangeSet(Base(self._backend, Monitor("")), follows=True)
+        return await (changes.locate_file if kind is Kind.FILE else changes.locate)(path)
+
+    def _open_backend(self) -> Backend:
+        if any(store._closed for store in self._lineage):
+            raise TransactionClosedError(f"the store {self.location!r} is closed; open it again")
+        return self._backend
+
     def _abandon(self) -> None:
         """Close it when the event loop is gone. Blocks."""
         self._closed = True
@@ -335,7 +351,7 @@ class Store(OpenTarget):
             self._pid, self._open, self._context = (
                 os.getpid(),
                 set(),
-                StoreContext(self._context.recoverer),
+                self._context.renewed(),
             )
 
     @block
@@ -450,13 +466,12 @@ class Store(OpenTarget):
     def _twin(self) -> Store:
         """The same storage and steps, for another event loop."""
         self._check()
-        context = StoreContext(self._context.recoverer)
+        context = self._context.renewed()
         return Store(context, read_only=self._read_only, owns_backend=False, opener=self._opener)
 
     def _check(self, writing: str | None = None) -> None:
         self._leave_the_parents_work()
-        if any(store._closed for store in self._lineage):
-            raise TransactionClosedError(f"the store {self.location!r} is closed; open it again")
+        self._open_backend()
         if writing and self._read_only:
             raise UnsupportedError(
                 f"cannot {writing}: {self.location!r} was opened read-only; open it for writing"

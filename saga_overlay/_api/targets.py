@@ -27,6 +27,10 @@ _LOGIN: Final = re.compile(r"(?<=://)[^/:@\[]*:(?!:|[0-9]*[/?])[^@]*(?=@)")
 class OpenTarget:
     """A target that is open already, such as a store."""
 
+    def _open_backend(self) -> Backend:
+        """Any thread may call it, and use the result."""
+        raise NotImplementedError
+
 
 class _FileSystem(Protocol):
     """An fsspec filesystem, described here so that fsspec is imported only where it is used."""
@@ -53,6 +57,7 @@ class StoreOptions(TypedDict, total=False):
     create: bool
     read_only: bool
     durable: bool
+    follow_links: bool
     lease: float
 
 

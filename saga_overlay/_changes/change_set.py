@@ -5,7 +5,7 @@ undo, an agent's tools. Each takes a :class:`ChangeSet`, looks through it, and s
 them needs a transaction, which only commits what it finds.
 
 A new one gets a package of its own, and a method in ``_api/files.py`` that holds the gate. It names
-its paths with :meth:`ChangeSet.spell`, reads through the change set, turns new content into parts
+its paths with :meth:`ChangeSet.locate`, reads through the change set, turns new content into parts
 with ``spooler.take`` in a thread, and stages them in one :meth:`ChangeSet.all_or_nothing`. Other
 tasks may stage the same paths during an ``await``, so it checks ``staged`` again after the last.
 """
@@ -21,16 +21,17 @@ from typing import BinaryIO, NamedTuple, NoReturn, TypeVar
 
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.content import Joined, Slots, Spooler, chunks, measure
-from saga_overlay._changes.reads import Reads
-from saga_overlay._changes.refusals import not_a_file, require_file
+from saga_overlay._changes.following import Follower
+from saga_overlay._changes.reads import Reads, all_but_files
+from saga_overlay._changes.refusals import not_a_file, refuse_if_behind_link, require_file
 from saga_overlay._changes.spelling import Spelling
 from saga_overlay._changes.staged import Staged, StagedFile
-from saga_overlay._model.errors import ConflictError, ConflictReason
-from saga_overlay._model.paths import check_path
+from saga_overlay._model.errors import ConflictError, ConflictReason, link_in_path
+from saga_overlay._model.paths import ancestors, check_path
 from saga_overlay._model.results import Absent
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.interrupts import io as in_thread
-from saga_overlay.backend import Entry, Kind, Operation
+from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Operation, link_entry
 
 _T = TypeVar("_T")
 
@@ -50,10 +51,12 @@ class ChangeSet:
     use it. :meth:`fork` gives another change set on top of it, and several can run side by side.
     """
 
-    def __init__(self, base: Base, slots: Slots | None = None) -> None:
+    def __init__(self, base: Base, slots: Slots | None = None, *, follows: bool = False) -> None:
         """Without ``slots``, only content that is in memory can be staged."""
         self.base = base
         self.backend = base.backend
+        #: :meth:`locate` follows the links that stay inside the root.
+        self.follows = follows
         #: The top layer. Look it up anew after each ``await``.
         self.staged = Staged()
         self.reads = Reads()
@@ -121,30 +124,75 @@ class ChangeSet:
         self.staged = Staged()
         self.spooler.published()
 
+    async def locate(self, path: str, *, new: bool = True, last: bool = True) -> str:
+        """The one name that these changes have for a path: past its links, and in one spelling.
+
+        Unless it may be ``new``, it does not decide how a later one is spelt. Unless ``last``, a
+        link at its end is meant as itself.
+        """
+        if self.follows and self.backend.capabilities.links:
+            follower = Follower(self.base, self.spelling, path)
+            while (real := follower.attempt(self.staged, self.reads, last=last)) is None:
+                await follower.learn()
+            path = real
+        return await self.spell(path, new=new)
+
     async def spell(self, path: str, *, new: bool = True) -> str:
-        """The one spelling of a path that these changes go by."""
+        """As :meth:`locate`, but no link is followed."""
         if self.backend.fold is None:
             return path
         return (await in_thread(lambda: self.spelling.of([path], new=new)))[path]
 
-    def move_tree(self, directory: str, listing: Mapping[str, Kind], target: str | None) -> None:
-        """Move a directory with all that its listing shows. Without a ``target``, delete it."""
+    async def locate_file(self, path: str, *, new: bool = True) -> str:
+        if real := await self.locate(path, new=new):
+            return real
+        raise not_a_file(path, Kind.DIRECTORY)
+
+    async def link_targets(self, listing: Mapping[str, Kind]) -> dict[str, str]:
+        """Those of the links in a listing."""
+        links = [path for path, kind in listing.items() if kind is Kind.LINK]
+        found: dict[str, Entry] = {}
+        if stored := [path for path in links if path not in self.staged.files]:
+            found = await self.base.look(stored, lambda: self.backend.inspect(stored, digest=False))
+        targets = {}
+        for path in links:
+            if path in found:
+                self.reads.saw(path, found[path])
+            link = self.staged.files.get(path) or found.get(path)
+            if link is None or link.link is None:
+                if path in found and found[path].kind is Kind.OTHER:
+                    raise not_a_file(path, Kind.OTHER)
+                raise ConflictError(ConflictReason.DRIFT, [path])
+            targets[path] = link.link
+        return targets
+
+    def move_tree(
+        self,
+        directory: str,
+        listing: Mapping[str, Kind],
+        target: str | None,
+        links: Mapping[str, str] | None = None,
+    ) -> None:
+        """Move a directory with all that its listing shows. Without a ``target``, delete it.
+
+        A move needs the listing's :meth:`link_targets`.
+        """
         with self.all_or_nothing() as staged:
             for path, kind in [(directory, Kind.DIRECTORY), *sorted(listing.items())]:
                 source = check_path(path)
                 new = target and check_path(target + path[len(directory) :])
                 if kind is Kind.DIRECTORY:
                     staged.move_directory(source, new)
-                elif kind is not Kind.FILE:
+                elif kind not in LEAVES:
                     raise not_a_file(path, kind)
                 elif new is None:
                     staged.put(source, None)
                 else:
-                    staged.move(source, new)
+                    staged.move(source, new, link=(links or {}).get(path))
 
     async def kind(self, path: str) -> Kind:
-        stored = Kind.MISSING
-        if self.staged.kind(path) is None:
+        stored = Kind.MISSING if path else Kind.DIRECTORY
+        if path and self.staged.kind(path) is None:
             stored = (await self._inspect(path, digest=False)).kind
         return self.staged.kind(path) or stored
 
@@ -160,6 +208,8 @@ class ChangeSet:
             kind, content = staged.kind(path), staged.files.get(path)
             if kind is None:
                 entry = await self._inspect(path, digest=True)
+            elif content is not None and content.link is not None:
+                return link_entry(content.link)
             elif kind is Kind.FILE:
                 entry = await self.use(path, lambda file: measure(chunks(file)))
             else:
@@ -180,9 +230,15 @@ class ChangeSet:
         self.reads.expected.add(path)
         return entry.kind
 
-    async def listing(self, prefix: str) -> dict[str, Kind]:
+    async def listing(self, prefix: str, *, links: bool = False) -> dict[str, Kind]:
+        """It always shows links. With ``links``, the commit relies on those too."""
+        if self.is_replaced(prefix):
+            return self.staged.over(prefix, {})
         stored = await self.base.look([prefix], lambda: self.base.scan(prefix))
         self.reads.listed(prefix, None, stored)
+        if links:
+            found = {path: kind for path, kind in stored.items() if kind is Kind.LINK}
+            self.reads.listed(prefix, all_but_files, found)
         return self.staged.over(prefix, stored)
 
     async def read(self, path: str) -> bytes:
@@ -209,6 +265,8 @@ class ChangeSet:
         """
         staged = self.staged
         require_file(path, staged.kind(path) or Kind.FILE)
+        if path not in staged.files and self.is_replaced(path):
+            require_file(path, Kind.MISSING)
         staged_file = staged.files.get(path)
         content = staged_file or StagedFile(base=path)
         acceptable = (Kind.FILE, Kind.MISSING) if staged_file else (Kind.FILE,)
@@ -228,6 +286,16 @@ class ChangeSet:
             require_file(path, entry.kind)
         return taken[0]
 
+    def is_replaced(self, path: str) -> bool:
+        """Whether nothing stored counts there, since it or a parent is staged as a file or link."""
+        files = self.staged.files
+        for name in (path, *ancestors(path)) if files else ():
+            if name in files:
+                if (file := files[name]) is not None and file.link is not None:
+                    raise link_in_path(name)
+                return name not in self.staged.removed
+        return False
+
     def _open_base(self, base: str | None, buffer: bool) -> tuple[Entry, BinaryIO]:
         file = Kind.MISSING if base is None else self.backend.open(base)
         if isinstance(file, Kind):
@@ -243,7 +311,10 @@ class ChangeSet:
             raise
 
     async def _inspect(self, path: str, *, digest: bool) -> Entry:
+        if self.is_replaced(path):
+            return MISSING
         found = await self.base.look([path], lambda: self.backend.inspect([path], digest=digest))
+        refuse_if_behind_link(found[path])
         self.reads.saw(path, found[path])
         return found[path]
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from saga_overlay._model.errors import ConflictError, ConflictReason
 from saga_overlay._model.paths import ancestors, escaped, is_within
-from saga_overlay.backend import Entry, Kind, Operation, Skip
+from saga_overlay.backend import LEAVES, Entry, Kind, Operation, Skip
 
 
 class Reads:
@@ -40,7 +40,8 @@ class Reads:
     def listed(self, prefix: str, skip: Skip | None, found: Mapping[str, Kind]) -> None:
         self.recent.add(prefix)
         # A detached transaction journals these names.
-        files = {escaped(path) for path, kind in found.items() if kind is Kind.FILE}
+        kinds = _counted(skip)
+        files = {escaped(path) for path, kind in found.items() if kind in kinds}
         if moved := self.listings.setdefault(prefix, {}).setdefault(skip, files) ^ files:
             raise ConflictError(ConflictReason.DRIFT, moved)
 
@@ -61,10 +62,11 @@ class Reads:
             self.expected.discard(path)
             for prefix in self._forget_directory(parent, above):
                 for skip, files in self.listings[prefix].items():
-                    if operation.after.kind is not Kind.FILE:
-                        files.discard(path)
-                    elif is_listed(path, prefix, skip):
+                    kind = operation.after.kind
+                    if kind in _counted(skip) and is_listed(path, prefix, skip, kind):
                         files.add(path)
+                    else:
+                        files.discard(path)
 
     def _forget_directory(self, path: str, done: dict[str, list[str]]) -> list[str]:
         """Drop its entry and those above it, once. Returns the ones among them that were listed."""
@@ -75,13 +77,23 @@ class Reads:
         return done[path]
 
 
-def is_listed(path: str, prefix: str, skip: Skip | None) -> bool:
+def all_but_files(path: str, kind: Kind) -> bool:
+    """The ``skip`` under which a listing's links are recorded."""
+    return kind is Kind.FILE
+
+
+def _counted(skip: Skip | None) -> tuple[Kind, ...]:
+    """A plain listing shows no links, so one that comes or goes is no conflict with it."""
+    return (Kind.FILE,) if skip is None else LEAVES
+
+
+def is_listed(path: str, prefix: str, skip: Skip | None, kind: Kind = Kind.FILE) -> bool:
     """Whether a scan of ``prefix`` would show a file at ``path``."""
     if path == prefix or not is_within(path, prefix):
         return False
     inner = (parent for parent in ancestors(path) if len(parent) > len(prefix))
     return skip is None or not (
-        skip(path, Kind.FILE) or any(skip(parent, Kind.DIRECTORY) for parent in inner)
+        skip(path, kind) or any(skip(parent, Kind.DIRECTORY) for parent in inner)
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from saga_overlay._changes.reads import Reads
+from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.paths import join
 from saga_overlay.backend import Backend, Kind
 
@@ -53,7 +54,10 @@ class Spelling:
         fold = backend.fold
         assert fold is not None
         if directory not in self._stored:
-            listing = backend.scan(directory, lambda *_: True)
+            try:
+                listing = backend.scan(directory, lambda *_: True)
+            except InvalidInputError:  # It is a link, which whoever uses the path will be told.
+                listing = {}
             self._stored[directory] = {fold(found): found for found in listing}
         if (stored := self._stored[directory].get(fold(path))) is None:
             return (self._new.setdefault if new else self._new.get)(fold(path), path)

@@ -10,9 +10,9 @@ from typing import Any, Final, TypeAlias, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from saga_overlay._changes.refusals import too_many_files
+from saga_overlay._changes.refusals import not_a_directory, too_many_files
 from saga_overlay._model import limits
-from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.errors import InvalidInputError, link_in_path
 from saga_overlay._model.paths import ancestors
 from saga_overlay.backend import Entry, Kind, Operation
 
@@ -46,6 +46,14 @@ class StagedFile(Struct, frozen=True, eq=False, gc=False):
     force: bool = False
     #: A missing base is a conflict, where for an append it is just an empty file.
     needs_base: bool = False
+    #: It is a symbolic link to this, and has no content.
+    link: str | None = None
+    #: It was put in place of whatever had its name. Any other file is not written over a link.
+    displaces: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.FILE if self.link is None else Kind.LINK
 
     def plus(self, part: Part) -> StagedFile:
         return replace(self, chain=(part, self.chain))
@@ -108,8 +116,8 @@ class Staged:
 
     def kind(self, path: str) -> Kind | None:
         """What is at a path, or ``None`` if that is up to the storage."""
-        if self.files.get(path) is not None:
-            return Kind.FILE
+        if (file := self.files.get(path)) is not None:
+            return file.kind
         if self.has_below(path):
             return Kind.DIRECTORY
         return Kind.MISSING if path in self.files or path in self.removed else None
@@ -164,8 +172,8 @@ class Staged:
         for path in self.below(prefix):
             if self.origin(path) is not None:
                 merged[path] = Kind.DIRECTORY
-            elif self.files.get(path) is not None:
-                merged[path] = Kind.FILE
+            elif (file := self.files.get(path)) is not None:
+                merged[path] = file.kind
         return merged
 
     def put(self, path: str, file: StagedFile | None) -> None:
@@ -194,30 +202,43 @@ class Staged:
         """
         earlier = self.files.get(path, _BLANK)
         old = earlier or _BLANK
+        if old.link is not None:
+            raise link_in_path(path)
         if executable is None and mode is None:
             executable = old.executable
         if mode is None:
             mode = old.mode
         force = force or old.force or earlier is None
-        chain = part, None
-        self.put(path, StagedFile(None, chain, old.like, mode, executable, readers, group, force))
+        fields = None, (part, None), old.like, mode, executable, readers, group, force
+        self.put(path, StagedFile(*fields, displaces=earlier is None or old.displaces))
+
+    def symlink(self, path: str, target: str, *, like: str | None = None) -> None:
+        self.put(path, StagedFile(link=target, like=like, displaces=True))
 
     def append(self, path: str, part: Part) -> None:
         gone = self.kind(path) is Kind.MISSING
-        file = self.files.get(path) or StagedFile(base=None if gone else path, force=gone)
+        file = self.files.get(path) or StagedFile(
+            None if gone else path, force=gone, displaces=gone
+        )
+        if file.link is not None:
+            raise link_in_path(path)
         self.put(path, file.plus(part))
 
-    def move(self, source: str, target: str) -> None:
+    def move(self, source: str, target: str, *, link: str | None = None) -> None:
+        """If the source is a stored link, ``link`` is its target."""
         # Both halves must fit, since one alone would be a copy.
         if len(self) + sum(path not in self.files for path in (source, target)) > limits.FILES:
             raise too_many_files()
-        file = self.files.get(source) or StagedFile(base=source, needs_base=True)
-        self.put(target, replace(file, like=file.like or source))
+        stored = StagedFile(base=source, needs_base=True) if link is None else StagedFile(link=link)
+        file = self.files.get(source) or stored
+        self.put(target, replace(file, like=file.like or source, displaces=True))
         self.put(source, None)
 
     def make_directory(self, path: str, *, like: str) -> None:
         if self.origin(path) is None:
             self._catch_up()
+            if (file := self.files.get(path)) is not None:
+                raise not_a_directory(path, file.kind)
             self._check_parents(path)
             self._set_origin(path, like)
 
@@ -311,7 +332,9 @@ class Staged:
 
     def _check_parents(self, path: str) -> None:
         for parent in ancestors(path):
-            if self.files.get(parent) is not None:
+            if (file := self.files.get(parent)) is not None:
+                if file.link is not None:
+                    raise link_in_path(parent)
                 raise InvalidInputError(f"{parent!r} is a file, so {path!r} cannot be in it")
             if self._filled.get(parent):
                 return  # Those above it were checked when it got its first entry.

@@ -77,3 +77,20 @@ def artifact(target: str) -> tuple[Sequence[str], str] | None:
     if path.parent.parent.name == STATE_DIRECTORY:
         return [str(path.parents[2])], recovery.transaction_id
     return recovery.stores or [recovery.store], recovery.transaction_id
+
+
+def prefixes(
+    common: list[str] | None, own: list[str] | None, targets: list[str]
+) -> str | list[str] | dict[object, str | list[str]]:
+    """The ``into`` of ``--into`` and ``--into-for``. A URL or a prefix may have a ``=`` too."""
+    if not own:
+        return common or ""
+    found: dict[str, list[str]] = {}
+    for pair in own:
+        if not (named := [target for target in targets if pair.startswith(f"{target}=")]):
+            raise so.InvalidInputError(
+                "--into-for takes TARGET=PREFIX, with a TARGET as it is given"
+            )
+        target = max(named, key=len)
+        found.setdefault(target, []).append(pair[len(target) + 1 :])
+    return {target: found.get(target) or common or "" for target in targets}

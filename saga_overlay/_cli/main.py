@@ -138,6 +138,9 @@ def history(
 def undo(
     targets: Targets,
     id: Annotated[str, typer.Option("--id", metavar="ID", help="From apply, or from history.")],
+    alone: Annotated[
+        bool, typer.Option("--alone", help="Leave its other stores as they are, if it had any.")
+    ] = False,
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -152,7 +155,7 @@ def undo(
 
         async with _opened(targets, storage_option, lease=lease) as stores:
             run.stores, locations = stores, [store.location for store in stores]
-            commit = await stores[0].undo(id, stores=stores[1:], on_event=on_event)
+            commit = await stores[0].undo(id, stores=stores[1:], alone=alone, on_event=on_event)
             return reports.undone(commit, locations)
 
     return execute(command, as_json, storage_option)

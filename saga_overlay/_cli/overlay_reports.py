@@ -35,15 +35,20 @@ def planned(plan: so.Plan, diffs: list[list[str]] | None, *, check: bool = False
     }
     for n, part in enumerate(parts):
         if diffs is None:
-            lines += [f"{_MARKS[change.kind]} {change.path}" for change in part.changes]
+            lines += map(_line, part.changes)
         else:
             lines += map(DiffLine, diffs[n])
         lines.append(f"{_summary(part.store, part)} (planned; nothing was written to it)")
     if diffs is not None:
         fields["diff"] = [line for diff in diffs for line in diff]
     lines += _source(plan)
+    lines += [f"source: commit {plan.source_commit}"] if plan.source_commit else []
     lines += [f"bases: commit {part.git_commit}" for part in parts if part.git_commit]
     return Report(lines, fields, 6 if check and any(part.changes for part in parts) else 0)
+
+
+def _line(change: so.Change) -> str:
+    return f"{_MARKS[change.kind]} {change.path}" + (f" -> {change.link}" if change.link else "")
 
 
 def _counts(parts: Sequence[so.Commit | so.Plan]) -> dict[str, int]:

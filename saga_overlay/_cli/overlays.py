@@ -15,6 +15,7 @@ from saga_overlay._cli.options import Json, Lease, StorageOption, Targets
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._history.history import History
+from saga_overlay._model.links import check_policy
 from saga_overlay._runtime.interrupts import io
 
 Source = Annotated[
@@ -23,6 +24,21 @@ Source = Annotated[
 Into = Annotated[
     list[str] | None,
     typer.Option(metavar="PREFIX", help="Where in TARGET the files go. Repeat it for mirrors."),
+]
+IntoFor = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TARGET=PREFIX", help="Like --into, for one TARGET in place of that."),
+]
+Links = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KIND",
+        help="What to do with symbolic links in SOURCE: auto, keep, follow, skip or refuse.",
+    ),
+]
+SourceRef = Annotated[
+    str | None,
+    typer.Option(metavar="REF", help="Take the folder SOURCE as this git commit has it."),
 ]
 Prune = Annotated[
     bool, typer.Option("--prune", help="Delete what SOURCE lacks, below --into only.")
@@ -47,6 +63,7 @@ def apply(
     source: Source,
     targets: Targets,
     into: Into = None,
+    into_for: IntoFor = None,
     prune: Prune = False,
     exclude: Exclude = None,
     label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
@@ -62,6 +79,8 @@ def apply(
         bool, typer.Option("--no-history", help="Keep no old versions, so it cannot be undone.")
     ] = False,
     lease: Lease = 15.0,
+    links: Links = None,
+    source_ref: SourceRef = None,
     zip_encoding: ZipEncoding = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -74,7 +93,9 @@ def apply(
         overlay = OverlayOptions(
             source_options=source_options,
             zip_encoding=zip_encoding,
-            into=into or "",
+            links=check_policy("auto" if links is None else links),
+            source_ref=source_ref,
+            into=arguments.prefixes(into, into_for, targets),
             prune=prune,
             exclude=exclude or (),
             expect_digest=expect_digest,
@@ -118,6 +139,7 @@ def plan(
     source: Source,
     targets: Targets,
     into: Into = None,
+    into_for: IntoFor = None,
     prune: Prune = False,
     exclude: Exclude = None,
     git_ref: Annotated[
@@ -131,6 +153,8 @@ def plan(
         typer.Option("-o", "--output", metavar="FILE", help="Save the plan, for apply --plan."),
     ] = None,
     expect_digest: ExpectDigest = None,
+    links: Links = None,
+    source_ref: SourceRef = None,
     zip_encoding: ZipEncoding = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -142,7 +166,9 @@ def plan(
         overlay = OverlayOptions(
             source_options=source_options,
             zip_encoding=zip_encoding,
-            into=into or "",
+            links=check_policy("auto" if links is None else links),
+            source_ref=source_ref,
+            into=arguments.prefixes(into, into_for, targets),
             prune=prune,
             exclude=exclude or (),
             expect_digest=expect_digest,
@@ -167,6 +193,8 @@ def plan(
 def digest(
     source: Source,
     exclude: Exclude = None,
+    links: Links = None,
+    source_ref: SourceRef = None,
     zip_encoding: ZipEncoding = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -179,6 +207,8 @@ def digest(
             exclude=exclude or (),
             source_options=arguments.storage_options(storage_option),
             zip_encoding=zip_encoding,
+            links=check_policy("auto" if links is None else links),
+            source_ref=source_ref,
             on_event=run.on_event,
         )
         return Report([value], {"digest": value})
@@ -193,6 +223,8 @@ def freeze(
     ],
     exclude: Exclude = None,
     expect_digest: ExpectDigest = None,
+    links: Links = None,
+    source_ref: SourceRef = None,
     zip_encoding: ZipEncoding = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -207,6 +239,8 @@ def freeze(
             expect_digest=expect_digest,
             source_options=arguments.storage_options(storage_option),
             zip_encoding=zip_encoding,
+            links=check_policy("auto" if links is None else links),
+            source_ref=source_ref,
             on_event=run.on_event,
         )
         return Report([value], {"digest": value}, changes_files=True)

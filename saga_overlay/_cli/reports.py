@@ -48,6 +48,14 @@ _CAPABILITIES: Final = {
         "Commits survive a power cut, if the storage keeps what it has acknowledged.",
         "Commits are not known to be flushed, so a power cut can lose them.",
     ),
+    "links": (
+        "Symbolic links are kept as links.",
+        "It holds no symbolic links, so an overlay's links become copies.",
+    ),
+    "directories": (
+        "Empty directories are kept.",
+        "A directory is only a prefix of its files, so an empty one is dropped.",
+    ),
 }
 
 
@@ -84,6 +92,7 @@ def history(commits: Sequence[so.Commit], store: str) -> Report:
     lines = [
         f"{commit.id}  {_time(commit.time)}  {_summary(commit)}"
         + (f"  {commit.label}" if commit.label else "")
+        + (f"  (also in {name_paths(commit.other_stores)})" if commit.other_stores else "")
         for commit in commits
     ]
     return Report(lines or [f"{store}: no history"], {"store": store, "history": commits})

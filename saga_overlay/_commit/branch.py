@@ -13,9 +13,10 @@ from typing import BinaryIO
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._commit.claims import Claims, busy
-from saga_overlay._commit.planner import Planner, validate
+from saga_overlay._commit.planner import Planner
 from saga_overlay._commit.rechecks import Rechecks
 from saga_overlay._commit.store_context import StoreContext
+from saga_overlay._commit.validation import Validated, validate
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, StorageError
 from saga_overlay._model.results import Change, Phase
@@ -28,7 +29,7 @@ from saga_overlay._protocol.records import Batch, Claim, Detached, Record, Resum
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.branch_resolver import BranchResolver, release
 from saga_overlay._recovery.recovering_base import RecoveringBase
-from saga_overlay.backend import Entry, Journal, Operation, Session, Staging, Verdict
+from saga_overlay.backend import Journal, Operation, Session, Staging, Verdict
 
 # Room for the backend's framing of a record, and at the end for the records of a rollback.
 _RECORD_OVERHEAD = 256
@@ -41,7 +42,7 @@ class Branch:
         self.context = context
         self.backend = base.backend
         self.base = base
-        self.changes = ChangeSet(base, self)
+        self.changes = ChangeSet(base, self, follows=context.follow_links)
         self.log = BranchLog()
         #: Held around each use of the session, so that ending it waits for work in flight.
         self.lock = threading.RLock()
@@ -229,7 +230,7 @@ class Branch:
         with self.lock:
             return self._session().open_slot(slot)
 
-    def _plan(self, found: dict[str, Entry]) -> list[Staging]:
+    def _plan(self, found: Validated) -> list[Staging]:
         session, files, by_path = self._session(), self.changes.staged.files, self.log.by_path
         # An outside edit since an earlier batch must not become the base of this one.
         if again := [by_path[path][-1] for path in files if path in by_path]:
@@ -238,7 +239,8 @@ class Branch:
             raise too_many_files()
         # A batch that certainly will not fit is refused before the work of staging it.
         self._check_room(sum(len(path) + _OPERATION_AT_LEAST for path in files))
-        return Planner(self.changes, self.log, self._monitor, self._slots.__next__, found).plan()
+        next_slot = self._slots.__next__
+        return Planner(self.changes, self.log, self._monitor, next_slot, session, found).plan()
 
     def _verify_from(self, first: int) -> None:
         if self.session is not None:

@@ -3,51 +3,38 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import chunks
 from saga_overlay._changes.reads import agrees
-from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._changes.refusals import not_a_directory, not_a_file
 from saga_overlay._changes.staged import Blob, Part, StagedFile
-from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
+from saga_overlay._commit.validation import Validated
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    link_in_path,
+)
 from saga_overlay._model.paths import ancestors, with_ancestors
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import MISSING, Action, Entry, Kind, Operation, Skip, Staging
+from saga_overlay.backend import (
+    LEAVES,
+    MISSING,
+    Action,
+    Entry,
+    Kind,
+    Operation,
+    Session,
+    Staging,
+    link_entry,
+)
 
 _DIRECTORY = Entry(kind=Kind.DIRECTORY)
-
-
-def validate(
-    changes: ChangeSet,
-    among: Collection[str],
-    monitor: Monitor,
-    scan: Callable[[str, Skip | None], dict[str, Kind]],
-) -> dict[str, Entry]:
-    """Check that what was read of these paths holds. Return the entries that can serve as bases."""
-    backend, reads, files = changes.backend, changes.reads, changes.staged.files
-    seen = {path: reads.entries[path] for path in among if path in reads.entries}
-    now: dict[str, Entry] = {}
-    hashed: dict[str, Entry] = {}
-    if paths := [path for path, entry in seen.items() if entry.sha256 is not None]:
-        hashed = backend.inspect(paths, digest=True, known=seen, tick=monitor.tick)
-    # One look does for both purposes, unless the content is needed or need not be read at all.
-    copied = {file.base for file in files.values() if file}
-    if paths := [p for p in seen if p in files and p not in hashed and p not in copied]:
-        hashed |= backend.bases(paths, monitor.tick)
-    if paths := [path for path in seen if path not in hashed]:
-        now = backend.inspect(paths, digest=False, tick=monitor.tick)
-    now |= hashed
-    if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
-        raise reads.conflict(drifted)
-    reads.entries |= hashed
-    for prefix in among:
-        for skip in reads.listings.get(prefix, ()):
-            reads.listed(prefix, skip, scan(prefix, skip))
-    return hashed
 
 
 class Planner:
@@ -57,12 +44,16 @@ class Planner:
         log: BranchLog,
         monitor: Monitor,
         next_slot: Callable[[], int],
-        found: dict[str, Entry],
+        session: Session,
+        validated: Validated,
     ) -> None:
-        """``found`` has the state of each path that has been looked at under the claims."""
         self.backend, self.spooler = changes.backend, changes.spooler
         self.staged, self.reads = changes.staged, changes.reads
-        self.log, self.monitor, self.next_slot, self.found = log, monitor, next_slot, found
+        self.log, self.monitor, self.next_slot, self.session = log, monitor, next_slot, session
+        #: The base of each path that has been looked at under the claims.
+        self.found, self._glimpsed = validated.bases, validated.entries
+        #: By new path: the slot of each file that moves as itself.
+        self._moves: dict[str, int] = {}
         self._made = self.staged.new_directories()
         #: All the writes share this one, which is filled once they are known.
         self._new_parents: dict[str, int] = {}
@@ -70,6 +61,7 @@ class Planner:
     def plan(self) -> list[Staging]:
         """Only what stands in the way of a new file goes before the writes; the rest goes last."""
         files = self.staged.files
+        self._plan_moves()
         in_place = self._inspect()
         first: list[Staging] = []
         last: list[Staging] = []
@@ -88,6 +80,27 @@ class Planner:
             if item.like is not None or item.operation.path in gone:
                 self._new_parents[item.operation.path] = item.operation.slot
         return [*first, *parents, *writes, *last]
+
+    def _plan_moves(self) -> None:
+        """Have the storage move what is only moved. Whatever it will not take is copied."""
+        files = self.staged.files
+        moves = {
+            file.base: path
+            for path, file in files.items()
+            if file
+            and file.base is not None
+            and file.base != path
+            and file.base in files
+            and (file.like, file.chain, file.mode, file.executable) == (file.base, None, None, None)
+        }
+        seen = self._glimpsed
+        if unknown := [source for source in moves if source not in seen]:
+            seen = seen | self.backend.inspect(unknown, digest=False, tick=self.monitor.tick)
+        for source, target in self.monitor.watch(moves.items()):
+            if seen[source].kind is Kind.FILE:
+                slot = self.next_slot()
+                if entry := self.session.move_to_slot(slot, source, seen[source], target):
+                    self.found[source], self._moves[target] = replace(entry, moved=target), slot
 
     def _inspect(self) -> set[str]:
         """Find each base, and return the paths to append to in place, which are never hashed."""
@@ -136,11 +149,11 @@ class Planner:
             masked = kind is Kind.DIRECTORY and not (file or path in self.staged.removed)
             if kind is Kind.OTHER or masked:
                 raise not_a_file(path, kind)
-            if kind is Kind.FILE and (file is None or self._is_vacated(path)):
+            if kind in LEAVES and (file is None or self._is_vacated(path)):
                 yield self._bare(Action.DELETE, path, before=self.found[path])
         for path in sorted(self.staged.removed, reverse=True):
-            if self.found[path].kind in (Kind.FILE, Kind.OTHER) and path not in self.staged.files:
-                raise _not_a_directory(path)
+            if self.found[path].kind in (*LEAVES, Kind.OTHER) and path not in self.staged.files:
+                raise not_a_directory(path, self.found[path].kind)
             needed = self.staged.has_below(path) and not self._is_vacated(path)
             if self.found[path].kind is Kind.DIRECTORY and not needed:
                 yield self._bare(Action.RMDIR, path, before=self.found[path])
@@ -166,7 +179,7 @@ class Planner:
                     revives=self.staged.revived.get(parent),
                 )
             elif entry.kind is not Kind.DIRECTORY:
-                raise _not_a_directory(parent)
+                raise not_a_directory(parent, entry.kind)
 
     def _bare(
         self, action: Action, path: str, *, before: Entry = MISSING, after: Entry = MISSING
@@ -178,13 +191,20 @@ class Planner:
         )
 
     def _write(self, path: str, file: StagedFile, in_place: bool, gone: set[str]) -> Staging | None:
-        before = MISSING if path in gone else self.found[path]
+        before = MISSING if path in gone or self.found[path].behind else self.found[path]
         if before.kind is Kind.DIRECTORY:
             raise InvalidInputError(
                 f"{path!r} is a directory, so no file can take its name; delete it first, "
                 "with any excluded or skipped files in it"
             )
+        if before.kind is Kind.LINK and not file.displaces:
+            raise link_in_path(path)
         exists = before.kind is Kind.FILE
+        action = Action.REPLACE if before.kind in LEAVES else Action.CREATE
+        if file.link is not None or path in self._moves:
+            return self._without_content(action, path, file, before)
+        if exists and (file.base, file.chain, file.mode, file.executable) == (path, *[None] * 3):
+            return None  # It was moved away and back.
         moved = file.like is not None and self.found[file.like].kind is Kind.FILE
         content = self._content(path, None if in_place else file.base, file.parts())
         if isinstance(content, Blob):
@@ -196,7 +216,7 @@ class Planner:
             return None
         return Staging(
             operation=Operation(
-                action=Action.APPEND if in_place else Action.REPLACE if exists else Action.CREATE,
+                action=Action.APPEND if in_place else action,
                 path=path,
                 slot=slot,
                 before=before,
@@ -213,6 +233,24 @@ class Planner:
             revives=self.staged.revived.get(path),
             left=self.staged.left.get(path) if exists else None,
             cuts=path in self.staged.cut,
+            new_parents=self._new_parents,
+        )
+
+    def _without_content(
+        self, action: Action, path: str, file: StagedFile, before: Entry
+    ) -> Staging:
+        """A link, or a file that moves as itself."""
+        if file.link is not None:
+            slot, after = self.next_slot(), link_entry(file.link)
+        else:
+            assert file.base is not None
+            slot, after = self._moves[path], replace(self.found[file.base], moved=file.base)
+        return Staging(
+            operation=Operation(action=action, path=path, slot=slot, before=before, after=after),
+            like=file.like,
+            force=True,
+            revives=self.staged.revived.get(path),
+            left=self.staged.left.get(path) if before.kind is Kind.FILE else None,
             new_parents=self._new_parents,
         )
 
@@ -239,9 +277,3 @@ class Planner:
             else:
                 with self.spooler.open_slot(part.slot) as slot:
                     yield from chunks(slot)
-
-
-def _not_a_directory(path: str) -> InvalidInputError:
-    return InvalidInputError(
-        f"{path!r} is not a directory, so no file can be put in it; delete it first"
-    )

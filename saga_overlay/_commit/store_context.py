@@ -15,9 +15,14 @@ from saga_overlay._runtime.throttle import Throttle
 @dataclass(frozen=True)
 class StoreContext:
     recoverer: Recoverer
+    follow_links: bool = False
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
     throttle: Throttle = field(default_factory=Throttle)
     snapshots: dict[str, Captured] = field(default_factory=dict)
+
+    def renewed(self) -> StoreContext:
+        """For another event loop or process."""
+        return StoreContext(self.recoverer, self.follow_links)
 
     @functools.cached_property
     def rivals(self) -> KnownRivals:

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import BinaryIO, Final, NamedTuple, TypeAlias, final
 
@@ -75,9 +75,9 @@ class Capture:
     def restore(self, path: str, was: Entry, content: Iterator[bytes]) -> None:
         self._restored[path] = self._hold(content) if was.kind is Kind.FILE else None
 
-    def files(self) -> Mapping[str, bytes]:
+    def files(self, rename: Callable[[str], str]) -> Mapping[str, bytes]:
         both = {**self.captured.files, **self._restored}
-        files = {path: data for path in sorted(both) if (data := both[path]) is not None}
+        files = {rename(path): data for path in sorted(both) if (data := both[path]) is not None}
         plain = {path: data for path, data in files.items() if isinstance(data, bytes)}
         return MappingProxyType(plain if len(plain) == len(files) else _Files(files))
 

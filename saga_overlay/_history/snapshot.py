@@ -66,7 +66,11 @@ class Copies(Protocol):
 
 
 async def snapshot(
-    backend: Backend, prefix: str, timeout: float, earlier: dict[str, Captured]
+    backend: Backend,
+    prefix: str,
+    timeout: float,
+    earlier: dict[str, Captured],
+    rename: Callable[[str], str] | None = None,
 ) -> Mapping[str, bytes]:
     """``earlier`` remembers the latest ones by directory, where files are dear to read again."""
     if backend.fold is not None:
@@ -79,7 +83,7 @@ async def snapshot(
         earlier[prefix] = copies.captured
         if len(earlier) > _REMEMBERED:
             del earlier[next(iter(earlier))]
-    return await interrupts.io(copies.files)
+    return await interrupts.io(lambda: copies.files(rename or str))
 
 
 async def committed(

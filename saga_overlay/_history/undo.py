@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import CHUNK, measure
-from saga_overlay._changes.staged import Part
+from saga_overlay._changes.staged import Part, StagedFile
 from saga_overlay._history.history import History
 from saga_overlay._model.errors import (
     ConflictError,
@@ -28,7 +28,7 @@ from saga_overlay._protocol.records import Batch, HistoryEntry
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._runtime.interrupts import io, look
-from saga_overlay.backend import Action, Entry, Kind
+from saga_overlay.backend import LEAVES, Action, Entry, Kind, Tick
 
 
 async def find_entry(
@@ -44,8 +44,8 @@ async def find_entry(
     return await look(lambda: entries.find(id), at=entries.backend.location)
 
 
-def check_undoable(id: str, entries: Sequence[HistoryEntry]) -> None:
-    """``entries`` are those of the stores at hand."""
+def check_undoable(id: str, entries: Sequence[HistoryEntry], *, alone: bool) -> None:
+    """``entries`` are those of the stores at hand. With ``alone``, others may be missing."""
     if any(entry.steps for entry in entries):
         raise InvalidInputError(
             f"transaction {id} ran custom steps, which an undo cannot reverse; "
@@ -53,10 +53,12 @@ def check_undoable(id: str, entries: Sequence[HistoryEntry]) -> None:
         )
     found = {entry.note.place for entry in entries}
     stores = entries[0].note.stores
-    if missing := [store for place, store in enumerate(stores) if place not in found]:
+    missing = [store for place, store in enumerate(stores) if place not in found]
+    if missing and not alone:
         raise InvalidInputError(
             f"transaction {id} also changed {name_paths(missing)}; undo it in all its stores "
-            "together. If they are all named, gc has removed a part of its history"
+            "together, or with alone=True (--alone) in just those named. If they are all named, "
+            "gc has removed a part of its history"
         )
 
 
@@ -66,24 +68,24 @@ def footprint_of(entry: HistoryEntry) -> Footprint:
 
 async def stage_undo(changes: ChangeSet, entry: HistoryEntry) -> None:
     """Stage the reverse of an entry in an empty change set. The caller has claimed its paths."""
-    traces = list(history.traces(BranchLog([Batch(operations=entry.operations)])))
-    undo = _Undo(changes, entry.id, traces)
+    undo = _Undo(changes, entry.id, BranchLog([Batch(operations=entry.operations)]))
     await io(undo.stage, on_interrupt=undo.monitor.stop, at=changes.backend.location)
 
 
 class _Undo:
-    def __init__(self, changes: ChangeSet, id: str, traces: list[Trace]) -> None:
+    def __init__(self, changes: ChangeSet, id: str, log: BranchLog) -> None:
         self._backend = changes.backend
         self._changes = changes
         self._spooler = changes.spooler
         self.monitor = changes.base.monitor.fork()
         self._id = id
-        self._traces = traces
+        self._traces = list(history.traces(log))
+        self._moves = history.plain_moves(log)
 
     def stage(self) -> None:
         traces, staged = self._traces, self._changes.staged
         tick = self.monitor.counter(Phase.COMPARING, len(traces))
-        found = self._backend.inspect([trace.path for trace in traces], digest=True, tick=tick)
+        found = self._look(tick)
         emptied = self._emptied(found)
         if changed := [t.path for t in traces if not self._is_as_left(t, found[t.path], emptied)]:
             detail = f"changed since {self._id}; undo the later changes first"
@@ -93,13 +95,17 @@ class _Undo:
             if now.kind is not Kind.DIRECTORY:
                 self._changes.reads.saw(trace.path, now)
                 self._changes.reads.expected.add(trace.path)
-            if now.kind is Kind.FILE and trace.was is not Kind.FILE:
+            if now.kind is Kind.LINK or (now.kind is Kind.FILE and trace.was not in LEAVES):
                 staged.put(trace.path, None)
             elif trace.path in emptied:
                 staged.move_directory(trace.path, None)
         for trace in self.monitor.each(Phase.STAGING, traces, len(traces)):
             path = trace.path
-            if trace.was is Kind.FILE:
+            if (moved := self._moves.get(path)) is not None:
+                staged.put(path, StagedFile(moved, like=moved, needs_base=True, displaces=True))
+            elif (target := trace.operations[0].before.link) is not None:
+                staged.symlink(path, target)
+            elif trace.was is Kind.FILE:
                 # An append did not touch the mode, so a later change of it stays.
                 mode = trace.operations[0].before.mode if trace.holder else None
                 staged.write(path, self._original(trace), mode=mode, force=True)
@@ -110,11 +116,23 @@ class _Undo:
             ):
                 # Not like itself, so that a directory which was made in its place is replaced.
                 staged.make_directory(path, like="")
-            if trace.holder is not None:
+            if trace.holder is not None and moved is None:
                 staged.revived[path] = self._id, trace.holder
             last = trace.operations[-1]
-            if last.after.kind is Kind.FILE and last.action is not Action.APPEND:
+            written = last.action is not Action.APPEND and last.after.moved is None
+            if last.after.kind is Kind.FILE and written:
                 staged.left[path] = last.after
+
+    def _look(self, tick: Tick) -> dict[str, Entry]:
+        """A large file that was moved has no digest to be compared with, so it is not read."""
+        unread = {
+            target
+            for trace in self._traces
+            if (target := self._moves.get(trace.path)) and not trace.operations[0].before.sha256
+        }
+        rest = [trace.path for trace in self._traces if trace.path not in unread]
+        found = self._backend.inspect(rest, digest=True, tick=tick)
+        return found | (self._backend.inspect(unread, digest=False, tick=tick) if unread else {})
 
     def _emptied(self, found: Mapping[str, Entry]) -> set[str]:
         """The directories that it made, less those that hold something of someone else's now."""
@@ -138,11 +156,14 @@ class _Undo:
         ):
             return False
         last = trace.operations[-1]
-        if last.after.kind is not Kind.FILE:
-            in_the_way = trace.was is Kind.FILE and trace.path not in emptied
+        if last.after.kind not in LEAVES:
+            in_the_way = trace.was in LEAVES and trace.path not in emptied
             return now.kind is Kind.MISSING or (now.kind is Kind.DIRECTORY and not in_the_way)
-        if now.kind is not Kind.FILE:
+        if now.kind is not last.after.kind:
             return False
+        if last.after.sha256 is None:
+            # Whatever else has changed in it goes back with it, or else into this undo's history.
+            return now.size == last.after.size
         if last.action is not Action.APPEND:
             same_mode = None in (now.mode, last.after.mode) or now.mode == last.after.mode
             bits = now.executable, last.after.executable

@@ -114,8 +114,15 @@ class ConflictError(SagaError):
         super().__init__(f"{name_paths(self.paths)}: {advice}" + (f" ({detail})" if detail else ""))
 
 
-def stale_plan(
-    store: str, missing: Iterable[str], unexpected: Iterable[str], drifted: Iterable[str]
+def link_in_path(link: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{link!r} is a symbolic link, which is not followed; open the store with "
+        "follow_links=True, or name what the link points to"
+    )
+
+
+def stale_bases(
+    head: str, missing: Iterable[str], unexpected: Iterable[str], drifted: Iterable[str]
 ) -> ConflictError:
     groups = {
         "missing": tuple(sorted(missing)),
@@ -125,7 +132,6 @@ def stale_plan(
     error = ConflictError(ConflictReason.FAILED_EXPECTATION, sum(groups.values(), ()))
     vars(error).update(groups)
     lines = [f"  {name}: {name_paths(paths)}" for name, paths in groups.items() if paths]
-    head = f"the target is not as the plan found {store!r}; look at these files, then plan again"
     error.args = ("\n".join([head, *lines]),)
     return error
 

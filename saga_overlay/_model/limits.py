@@ -5,6 +5,9 @@ from typing import Final
 NAME_BYTES: Final = 255
 PATH_BYTES: Final = 4096
 PATH_DEPTH: Final = 128
+#: A link's target, and how many links one path may pass through. Both are those of Linux.
+LINK_BYTES: Final = 4095
+LINK_HOPS: Final = 40
 FILES: Final = 500_000
 JOURNAL_BYTES: Final = 512 << 20
 STEP_JSON_BYTES: Final = 1 << 20

@@ -1,6 +1,7 @@
 """Paths inside a store: relative, POSIX, and never leading out of the root."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Final, TypeAlias
@@ -118,6 +119,18 @@ def is_within(path: str, prefix: str) -> bool:
 
 def join(prefix: str, path: str) -> str:
     return f"{prefix}/{path}" if prefix else path
+
+
+def as_given(path: str, real: str, given: str) -> str:
+    """What is below a link to a directory is named by way of that link."""
+    if real == given or loosely(real) == loosely(given):
+        return path
+    return given if path == real else join(given, path[len(real) :].lstrip("/"))
+
+
+def loosely(path: str) -> str:
+    """The same for names that some file systems cannot tell apart."""
+    return path.lower() if path.isascii() else unicodedata.normalize("NFD", path).casefold()
 
 
 def _text(given: object) -> str:

@@ -24,10 +24,11 @@ from saga_overlay._model.errors import (
     UnsupportedError,
     redact,
 )
+from saga_overlay._model.links import LinkPolicy
 from saga_overlay._model.paths import PathArg, check_path, expand_home, normal_form
 from saga_overlay._model.results import Change
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 _T = TypeVar("_T")
 
@@ -46,6 +47,13 @@ class Plan:
     prune: bool
     exclude: tuple[str, ...]
     zip_encoding: str | None = None
+    links: LinkPolicy = "auto"
+    #: The target holds no links, so those of the source are copied.
+    copies_links: bool = False
+    #: If the source was a git commit: its id.
+    source_commit: str | None = None
+    #: The source's empty directories.
+    directories: tuple[str, ...] = field(default=(), repr=False)
     #: The bit of each source file that has a mode.
     executable: Mapping[str, bool] = field(repr=False)
     #: The bases that are executable.
@@ -55,7 +63,7 @@ class Plan:
     git_commit: str | None = None
     skipped: tuple[str, ...] = ()
     unchanged: int = 0
-    #: The same for each further target. They share the digest and the options.
+    #: The same for each further target. They share the digest, and all options but ``into``.
     joined: tuple[Plan, ...] = ()
 
     def to_json(self) -> str:
@@ -107,11 +115,17 @@ class _Options(msgspec.Struct, omit_defaults=True):
     prune: bool
     exclude: tuple[str, ...]
     zip_encoding: str | None = None
+    links: LinkPolicy = "auto"
+    source_commit: str | None = None
 
 
 class _Target(msgspec.Struct, kw_only=True):
     store: str
     git_commit: str | None = None
+    #: In place of that among the options.
+    into: tuple[str, ...] | dict[str, tuple[str, ...]] | None = None
+    copies_links: bool = False
+    directories: tuple[str, ...] = ()
     changes: tuple[Change, ...]
     unchanged: int = 0
     bases: dict[str, Any]
@@ -132,6 +146,9 @@ def to_builtins(plan: Plan) -> Any:
         _Target(
             store=part.store,
             git_commit=part.git_commit,
+            into=None if part.into == plan.into else _plain(part.into),
+            copies_links=part.copies_links,
+            directories=part.directories,
             changes=part.changes,
             unchanged=part.unchanged,
             bases=dict(part.bases),
@@ -139,17 +156,25 @@ def to_builtins(plan: Plan) -> Any:
         )
         for part in (plan, *plan.joined)
     ]
-    into = dict(plan.into) if isinstance(plan.into, Mapping) else plan.into
+    into = _plain(plan.into)
     return msgspec.to_builtins(
         _Document(
             format=FORMAT,
             digest=plan.digest,
-            options=_Options(into, plan.prune, plan.exclude, plan.zip_encoding),
+            options=_Options(
+                into, plan.prune, plan.exclude, plan.zip_encoding, plan.links, plan.source_commit
+            ),
             targets=targets,
             executable=dict(plan.executable),
             skipped=plan.skipped,
         )
     )
+
+
+def _plain(
+    into: tuple[str, ...] | Mapping[str, tuple[str, ...]],
+) -> tuple[str, ...] | dict[str, tuple[str, ...]]:
+    return dict(into) if isinstance(into, Mapping) else into
 
 
 def check_plan(given: Plan | PathArg) -> Plan:
@@ -173,9 +198,9 @@ def _parse(data: bytes | bytearray, what: str = "the plan") -> Plan:
         raw = json.loads(data, object_pairs_hook=_unique)
         if isinstance(raw, dict) and "exit_code" in raw:
             raw = raw.get("plan", raw)  # The whole output of 'plan --json'.
-        if (format := msgspec.convert(raw, _Header).format) != FORMAT:
+        if not 1 <= (format := msgspec.convert(raw, _Header).format) <= FORMAT:
             raise UnsupportedError(
-                f"{what} has the format {format}, and this release reads {FORMAT}; "
+                f"{what} has the format {format}, and this release reads up to {FORMAT}; "
                 "upgrade saga-overlay, or make the plan again"
             )
         document = msgspec.convert(raw, _Document)
@@ -197,7 +222,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _checked(document: _Document, place: int) -> Plan:
     options, target, at = document.options, document.targets[place], f"targets[{place}]"
-    into = options.into
+    into = options.into if target.into is None else target.into
     if isinstance(into, dict):
         into = {
             _path(path, "options.into"): tuple(_path(to, "options.into") for to in targets)
@@ -224,6 +249,10 @@ def _checked(document: _Document, place: int) -> Plan:
         prune=options.prune,
         exclude=options.exclude,
         zip_encoding=options.zip_encoding,
+        links=options.links,
+        copies_links=target.copies_links,
+        source_commit=options.source_commit,
+        directories=tuple(_path(path, f"{at}.directories") for path in target.directories),
         executable={_path(path, "executable"): bit for path, bit in document.executable.items()},
         executable_bases=tuple(_path(p, f"{at}.executable_bases") for p in target.executable_bases),
         store=target.store,

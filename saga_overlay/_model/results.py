@@ -40,6 +40,9 @@ class Capabilities:
     conditional_delete: bool = False
     native_append: bool = False
     durable: bool = False
+    #: It can hold symbolic links, and empty directories.
+    links: bool = False
+    directories: bool = False
 
 
 @final
@@ -55,13 +58,15 @@ class FileInfo:
 @final
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Change:
-    """One published change. An append in place hashes nothing, so its digests may be ``None``."""
+    """One published change. An append, and the move of a large file, may have no digests."""
 
     path: str
     kind: Literal["add", "modify", "append", "delete"]
     size: int | None
     sha256: str | None
     base_sha256: str | None
+    #: If the path is a symbolic link now: its target.
+    link: str | None = None
 
 
 @final
@@ -80,6 +85,8 @@ class Commit:
     undoes: str | None = None
     #: What it did in each store that it joined, in that order. History leaves these out.
     joined: tuple[Commit, ...] = ()
+    #: In the history: the locations of the other stores that it changed.
+    other_stores: tuple[str, ...] = ()
 
 
 @final

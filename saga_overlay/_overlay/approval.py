@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 
 from saga_overlay._changes.reads import is_listed
-from saga_overlay._model.errors import IntegrityError, InvalidInputError, name_paths, stale_plan
+from saga_overlay._model.errors import IntegrityError, InvalidInputError, name_paths, stale_bases
+from saga_overlay._model.links import LinkPolicy
 from saga_overlay._model.paths import check_prefix, is_within, normal_form
 from saga_overlay._model.plans import Plan, damaged
 from saga_overlay._overlay.excludes import LITTER, Excludes
-from saga_overlay._overlay.layout import Into, Layout, several
+from saga_overlay._overlay.layout import Into, Layout, below_each, several
+from saga_overlay._overlay.links import with_copies
 from saga_overlay._overlay.source import Overlay, is_executable
-from saga_overlay.backend import Entry, Kind
+from saga_overlay.backend import LEAVES, Entry, Kind
 
 
 def check_targets(plan: Plan, given: int) -> None:
@@ -25,25 +27,27 @@ def check_targets(plan: Plan, given: int) -> None:
         )
 
 
-def each_target(layout: Layout, targets: int) -> list[Layout]:
-    """The layout once for each target, with the part of the plan that is about that one."""
-    if (plan := layout.plan) is None:
-        return [layout] * targets
-    return [dataclasses.replace(layout, plan=part) for part in (plan, *plan.joined)]
-
-
 def check_options(
-    plan: Plan, into: Into, prune: bool, excludes: Excludes, expect_digest: str | None
+    plan: Plan,
+    intos: Sequence[Into],
+    *,
+    prune: bool,
+    excludes: Excludes,
+    links: LinkPolicy,
+    expect_digest: str | None,
 ) -> None:
     """An option that is left at its default comes from the plan."""
-    if not callable(into) and into != "":
-        given = {check_prefix(prefix) or "." for prefix in several(into)}
-        if isinstance(plan.into, Mapping) or given != set(plan.into):
-            raise _contradiction("into")
+    for part, into in zip((plan, *plan.joined), intos, strict=True):
+        if not callable(into) and into != "":
+            given = {check_prefix(prefix) or "." for prefix in several(into)}
+            if isinstance(part.into, Mapping) or given != set(part.into):
+                raise _contradiction("into")
     if prune and not plan.prune:
         raise _contradiction("prune")
     if excludes.patterns and excludes.patterns != Excludes(plan.exclude).patterns:
         raise _contradiction("exclude")
+    if links not in ("auto", plan.links):
+        raise _contradiction("links")
     if expect_digest not in (None, plan.digest):
         raise _contradiction("expect_digest")
 
@@ -51,13 +55,13 @@ def check_options(
 def approved_excludes(plan: Plan) -> Excludes:
     """A plan that names a ``.env`` file without asking for it was made when none was skipped."""
     excludes, named = Excludes(plan.exclude), [*plan.executable]
-    if isinstance(plan.into, Mapping):
-        named += plan.into
-    else:
-        prefixes = sorted(map(normal_form, plan.into), key=len, reverse=True)
+    for part in (plan, *plan.joined):
+        if isinstance(part.into, Mapping):
+            named += part.into
+            continue
+        prefixes = sorted(map(normal_form, part.into), key=len, reverse=True)
         named += [
             next((path[len(p) :].lstrip("/") for p in prefixes if is_within(path, p)), "")
-            for part in (plan, *plan.joined)
             for path in part.bases
             if ".env" in path
         ]
@@ -66,8 +70,8 @@ def approved_excludes(plan: Plan) -> Excludes:
     return excludes
 
 
-def approved_layout(plan: Plan, overlay: Overlay, into: Into) -> Layout:
-    """The layout of an overlay that has the plan's digest."""
+def approved_layouts(plan: Plan, overlay: Overlay, intos: Sequence[Into]) -> list[Layout]:
+    """For each target, the layout of an overlay that has the plan's digest."""
     bits = plan.executable
     if moved := [
         file.path
@@ -81,32 +85,58 @@ def approved_layout(plan: Plan, overlay: Overlay, into: Into) -> Layout:
     files = [
         msgspec.structs.replace(file, executable=bits.get(file.path)) for file in overlay.files
     ]
-    overlay, routes = dataclasses.replace(overlay, files=files), plan.into
+    overlay, layouts = dataclasses.replace(overlay, files=files), []
+    for n, (part, into) in enumerate(zip((plan, *plan.joined), intos, strict=True)):
+        layouts.append(_approved_layout(part, overlay, into))
+        _check_consistency(part, layouts[-1], f"$.targets[{n}]")
+    return layouts
+
+
+def _approved_layout(plan: Plan, overlay: Overlay, into: Into) -> Layout:
+    overlay, routes = with_copies(overlay) if plan.copies_links else overlay, plan.into
     if isinstance(routes, Mapping):
         layout = Layout.of(overlay, lambda path: _literal(routes.get(path, ())), plan.prune)
     else:
         layout = Layout.of(overlay, _literal(routes), plan.prune)
     if callable(into) and Layout.of(overlay, into, False).targets != layout.targets:
         raise _contradiction("into")
-    for n, part in enumerate((plan, *plan.joined)):
-        _check_consistency(part, layout, f"$.targets[{n}]")
-    return dataclasses.replace(layout, plan=plan)
+    # The digest does not cover empty directories, so it is the plan's that land.
+    empty = below_each(layout.prefixes, plan.directories)
+    return dataclasses.replace(layout, plan=plan, empty=empty, copies_links=plan.copies_links)
 
 
-def check_bases(plan: Plan, stored: Mapping[str, Entry], unwanted: Iterable[str]) -> None:
-    missing, drifted, executable = [], [], set(plan.executable_bases)
-    unexpected = [path for path in unwanted if path not in plan.bases]
-    for path, base in plan.bases.items():
+def check_bases(layout: Layout, stored: Mapping[str, Entry], unwanted: Collection[str]) -> None:
+    """A store that is the plan's result already passes, so that a retry succeeds."""
+    if (plan := layout.plan) is not None and not layout.is_in_place(stored, unwanted):
+        missing, unexpected, drifted = _compare(plan.bases, stored, set(plan.executable_bases))
+        unexpected += [path for path in unwanted if path not in plan.bases]
+        if missing or unexpected or drifted:
+            head = f"the target is not as the plan found {plan.store!r}"
+            advice = "look at these files, then plan again"
+            raise stale_bases(f"{head}; {advice}", missing, unexpected, drifted)
+    if any(differences := _compare(layout.expected, stored, None)):
+        raise stale_bases(
+            "the target is not as expect_bases says; look at these files", *differences
+        )
+
+
+def _compare(
+    bases: Mapping[str, str | None], stored: Mapping[str, Entry], executable: set[str] | None
+) -> tuple[list[str], list[str], list[str]]:
+    """The paths that are missing, unexpected and drifted."""
+    missing, unexpected, drifted = [], [], []
+    for path, base in bases.items():
         entry = stored[path]
         if base is None:
-            if entry.kind in (Kind.FILE, Kind.OTHER):
+            if entry.kind in (*LEAVES, Kind.OTHER):
                 unexpected.append(path)
         elif entry.kind is Kind.MISSING:
             missing.append(path)
-        elif entry.sha256 != base or is_executable(entry) not in (None, path in executable):
+        elif entry.sha256 != base or not (
+            executable is None or is_executable(entry) in (None, path in executable)
+        ):
             drifted.append(path)
-    if missing or unexpected or drifted:
-        raise stale_plan(plan.store, missing, unexpected, drifted)
+    return missing, unexpected, drifted
 
 
 def _check_consistency(plan: Plan, layout: Layout, at: str) -> None:
@@ -124,10 +154,12 @@ def _check_consistency(plan: Plan, layout: Layout, at: str) -> None:
     for path, base in plan.bases.items():
         file = targets.get(path)
         if base != (new := file.sha256 if file else None):
-            implied.add((path, "add" if not base else "modify" if new else "delete", base, new))
+            kind = "add" if not base else "modify" if new else "delete"
+            implied.add((path, kind, base, new, file and file.link))
         elif file and file.executable not in (None, path in executable):
-            flips.add((path, "modify", base, new))  # Listed only if the storage has modes.
-    listed = {(c.path, c.kind, c.base_sha256, c.sha256) for c in plan.changes}
+            # It is listed only if the storage has modes.
+            flips.add((path, "modify", base, new, None))
+    listed = {(c.path, c.kind, c.base_sha256, c.sha256, c.link) for c in plan.changes}
     if odd := sorted({str(change[0]) for change in implied ^ (listed - flips)}):
         raise damaged(f"`{at}.changes` does not follow from the bases for {name_paths(odd)}")
 

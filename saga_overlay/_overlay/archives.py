@@ -1,11 +1,10 @@
-"""Unpacks a zip or tar file, which is untrusted, into a spool. Everything here blocks."""
+"""Reads the entries of a zip or tar file, which is untrusted. Everything here blocks."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import math
-import re
 import stat
 import struct
 import tarfile
@@ -18,17 +17,22 @@ from typing import IO, Any, BinaryIO, Final, cast
 
 from saga_overlay._changes.content import CHUNK
 from saga_overlay._model import limits
-from saga_overlay._model.errors import InvalidInputError, SagaError, UnsupportedError
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    UnsupportedError,
+)
 from saga_overlay._overlay.audience import Permissions
-from saga_overlay._overlay.excludes import Excludes
-from saga_overlay._overlay.spool import Spool
-from saga_overlay._overlay.tree import Names
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Kind
 
 _COMPRESSORS: Final = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 _ZSTANDARD: Final = b"\x28\xb5\x2f\xfd"
 _BLOCK: Final = tarfile.BLOCKSIZE
+_TAR_KINDS: Final = {
+    tarfile.DIRTYPE: Kind.DIRECTORY,
+    tarfile.SYMTYPE: Kind.LINK,
+    tarfile.LNKTYPE: Kind.FILE,
+}
 # From the zip format: general purpose flags, the systems that have modes, an extra field.
 _ENCRYPTED: Final = 0x1
 _UTF8: Final = 0x800
@@ -37,51 +41,17 @@ _UNICODE_PATH: Final = 0x7075
 
 
 @dataclass(frozen=True, slots=True)
-class _Member:
+class Member:
     name: str
     kind: Kind
     size: int
     permissions: Permissions | None
     open: Callable[[], Any]
+    #: In a tar: a symbolic link's target, or the entry that has a hard link's content.
+    target: str | None = None
 
 
-def unpack(
-    file: BinaryIO, spool: Spool, excludes: Excludes, zip_encoding: str | None, monitor: Monitor
-) -> None:
-    source, spool.zip_encoding = spool.origin.name, zip_encoding
-    names = Names(source, excludes)
-
-    def content(member: _Member) -> Iterator[bytes]:
-        with member.open() as reader:
-            while chunk := reader.read(CHUNK):
-                _check_size(spool.size + len(chunk), source)
-                yield chunk
-
-    try:
-        with contextlib.ExitStack() as stack:
-            members = _members(file, source, zip_encoding or "UTF-8", stack, monitor)
-            for count, member in enumerate(monitor.watch(members)):
-                if count == limits.ARCHIVE_ENTRIES:
-                    raise InvalidInputError(f"{source!r} has more than {count:,} entries; split it")
-                name = member.name.replace("\\", "/")
-                if re.match("[A-Za-z]:/", name):
-                    raise names.refuse(member.name, "leads out of the source")
-                if (path := names.add(name, member.kind)) and member.permissions:
-                    spool.modes[path] = member.permissions
-                if path and member.kind is Kind.FILE:
-                    _check_size(spool.size + member.size, source)
-                    spool.add(path, monitor.watch(content(member)))
-    except SagaError:
-        raise
-    except Exception as error:
-        # The parsers and decompressors raise a dozen types at damaged input.
-        raise InvalidInputError(
-            f"the archive {source!r} is damaged ({str(error)[:200]!r}); fetch or make it again"
-        ) from error
-    spool.tree = names.tree()
-
-
-def _check_size(size: int, source: str) -> None:
+def check_size(size: int, source: str) -> None:
     if size > limits.ARCHIVE_BYTES:
         raise InvalidInputError(
             f"{source!r} unpacks to more than {limits.ARCHIVE_BYTES:,} bytes; "
@@ -89,9 +59,9 @@ def _check_size(size: int, source: str) -> None:
         )
 
 
-def _members(
+def members_of(
     file: BinaryIO, source: str, zip_encoding: str, stack: contextlib.ExitStack, monitor: Monitor
-) -> Iterator[_Member]:
+) -> Iterator[Member]:
     """The content tells the format, since a download may have any name."""
     head = file.read(_BLOCK)
     file.seek(0)
@@ -140,7 +110,7 @@ class _Metered:
         self._monitor.check()
         self.last = self._file.read(size)
         self._position += len(self.last)
-        _check_size(self._position, self._source)
+        check_size(self._position, self._source)
         return self.last
 
     def seek(self, position: int) -> None:
@@ -157,7 +127,7 @@ class _Metered:
         return True
 
 
-def _tar_members(file: _Metered) -> Iterator[_Member]:
+def _tar_members(file: _Metered) -> Iterator[Member]:
     file.allowance = 2 * CHUNK
     with tarfile.TarFile(fileobj=cast(IO[bytes], file), encoding="utf-8") as archive:
         while (info := archive.next()) is not None:
@@ -165,9 +135,10 @@ def _tar_members(file: _Metered) -> Iterator[_Member]:
             if sum(len(name) + len(text) for name, text in archive.pax_headers.items()) > CHUNK:
                 raise tarfile.ReadError("a header is too large")
             file.allowance = math.inf
-            kind = Kind.DIRECTORY if info.isdir() else Kind.FILE if info.isreg() else Kind.OTHER
+            kind = Kind.FILE if info.isreg() else _TAR_KINDS.get(info.type, Kind.OTHER)
+            target = info.linkname if info.issym() or info.islnk() else None
             opener = partial(archive.extractfile, info)
-            yield _Member(info.name, kind, info.size, (info.mode, info.gid), opener)
+            yield Member(info.name, kind, info.size, (info.mode, info.gid), opener, target)
             file.allowance = 2 * CHUNK
     file.allowance = math.inf
     # tarfile takes a damaged or missing header for the end, and prune would delete the rest.
@@ -200,7 +171,7 @@ def _zip_name(info: zipfile.ZipInfo, source: str, encoding: str) -> str:
         ) from None
 
 
-def _zip_members(archive: zipfile.ZipFile, source: str, encoding: str) -> Iterator[_Member]:
+def _zip_members(archive: zipfile.ZipFile, source: str, encoding: str) -> Iterator[Member]:
     def open_member(info: zipfile.ZipInfo, name: str) -> IO[bytes]:
         if info.flag_bits & _ENCRYPTED:
             raise UnsupportedError(
@@ -219,7 +190,7 @@ def _zip_members(archive: zipfile.ZipFile, source: str, encoding: str) -> Iterat
         name = _zip_name(info, source, encoding)
         mode = info.external_attr >> 16 if info.create_system in _UNIX else 0
         if stat.S_IFMT(mode) not in (0, stat.S_IFREG, stat.S_IFDIR):
-            kind = Kind.OTHER
+            kind = Kind.LINK if stat.S_ISLNK(mode) else Kind.OTHER
         elif name.endswith(("/", "\\")) or stat.S_ISDIR(mode):
             if info.file_size:
                 raise zipfile.BadZipFile(f"the directory {name} has content")
@@ -228,7 +199,7 @@ def _zip_members(archive: zipfile.ZipFile, source: str, encoding: str) -> Iterat
             kind = Kind.FILE
         # A bare 0o600 is what Python writes when it was given no mode.
         permissions = None if mode in (0, 0o600) else (mode, None)
-        yield _Member(name, kind, info.file_size, permissions, partial(open_member, info, name))
+        yield Member(name, kind, info.file_size, permissions, partial(open_member, info, name))
 
 
 def _check_directory(archive: zipfile.ZipFile) -> None:

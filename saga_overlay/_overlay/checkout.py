@@ -30,7 +30,7 @@ class Checkout:
 
     def inspect(self, paths: Collection[str], *, digest: bool, tick: Tick) -> dict[str, Entry]:
         found = self._tree.inspect(paths, digest=digest, tick=tick)
-        blobs = [path for path, entry in found.items() if entry.sha256]
+        blobs = [path for path, entry in found.items() if entry.kind is Kind.FILE and entry.sha256]
         on_disk = self._disk.inspect(blobs, digest=True, tick=lambda _=0: tick(0))
         self._clean |= {path for path in blobs if on_disk[path].sha256 == found[path].sha256}
         others = [path for path in blobs if on_disk[path].sha256 not in (None, found[path].sha256)]

@@ -28,13 +28,16 @@ def diff(plan: Plan, layout: Layout, baseline: Baseline, monitor: Monitor) -> li
             lines.append("becomes executable" if wanted else "is no longer executable")
         if change.sha256 == change.base_sha256:
             continue
+        lines += [f"was a link to {base.link}"] if base.link and change.base_sha256 else []
+        lines += [f"becomes a link to {change.link}"] if change.link else []
         sizes = f"{base.size:,} -> {change.size or 0:,} bytes"
         if max(base.size, change.size or 0) > limits.DIFF_FILE_BYTES:
             lines.append(f"large file, not shown: {sizes}")
         elif len(lines) > limits.DIFF_LINES:
             lines.append(f"not shown, since the diff is too long: {sizes}")
         else:
-            new = b"".join(layout.overlay.content(layout.targets[path])) if change.sha256 else b""
+            is_file = change.sha256 and not change.link
+            new = b"".join(layout.overlay.content(layout.targets[path])) if is_file else b""
             before, after = _text(_old(change, base, baseline)), _text(new)
             if before is None or after is None:
                 lines.append(f"binary file, not shown: {sizes}")
@@ -44,7 +47,7 @@ def diff(plan: Plan, layout: Layout, baseline: Baseline, monitor: Monitor) -> li
 
 
 def _old(change: Change, base: Entry, baseline: Baseline) -> bytes:
-    if change.base_sha256 is None:
+    if change.base_sha256 is None or base.link is not None:
         return b""
     if not isinstance(file := baseline.open(change.path), Kind):
         with file:

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias, final
 
 from saga_overlay._changes.content import CHUNK, chunks, measure, open_local
-from saga_overlay._model.errors import ConflictError, InvalidInputError, NotFoundError, StorageError
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    NotFoundError,
+    StorageError,
+)
 from saga_overlay._model.paths import STATE_DIRECTORY, escaped
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.audience import Permissions, permissions_of
@@ -34,6 +40,7 @@ class Download:
         self._excludes = excludes
         self._monitor = monitor
         self._listing: dict[str, Kind] = {}
+        self._links: dict[str, str] = {}
         self._before: dict[str, Entry] = {}
         self._stamps: Mapping[str, object] = {}
 
@@ -63,6 +70,11 @@ class Download:
                 tick()
 
         listing = backend.scan("", self._excludes.skip)
+        if links := [path for path, kind in listing.items() if kind is Kind.LINK]:
+            for path, entry in backend.inspect(links, digest=False).items():
+                if entry.kind not in (Kind.LINK, Kind.OTHER):
+                    raise ConflictError(ConflictReason.DRIFT, [path])
+                self._links[path] = entry.link or ""
         tree = self._tree(listing)
         self._before = backend.inspect(tree.files, digest=False, tick=monitor.tick)
         tick = monitor.counter(Phase.SCANNING, len(tree.files))
@@ -95,6 +107,8 @@ class Download:
         self._listing.pop(path, None)
         if was.kind is not Kind.MISSING:
             self._listing[path] = was.kind
+        if was.link is not None:
+            self._links[path] = was.link
         if was.kind is Kind.FILE:
             self._spool.add(path, self._monitor.watch(content))
         if was.executable is not None:
@@ -144,14 +158,14 @@ class Download:
             skipped.append(STATE_DIRECTORY)
         for path, kind in listing.items():
             if kind is not Kind.SKIPPED:
-                names.add(path, kind)
+                names.add(path, kind, self._links.get(path, ""))
             elif excludes.match(path, directory=True) or excludes.match(path, directory=False):
                 skipped.append(escaped(path))
             else:
                 # Passing over a key such as "a//b" would have prune delete its counterpart.
                 raise names.refuse(path, "is not a valid path")
         tree = names.tree()
-        return Tree(tree.files, tree.directories, sorted(skipped))
+        return Tree(tree.files, tree.directories, sorted(skipped), tree.links)
 
 
 def _as_modes(entries: Mapping[str, Entry]) -> dict[str, Permissions]:

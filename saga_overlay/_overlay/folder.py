@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import os
 import stat
 import time
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, final
 
-from saga_overlay._changes.content import CHUNK, chunks, open_local
+from saga_overlay._changes.content import CHUNK, chunks
 from saga_overlay._changes.refusals import not_a_file, too_many_files
 from saga_overlay._model import limits
-from saga_overlay._model.errors import InvalidInputError, NotFoundError, StorageError
+from saga_overlay._model.errors import SagaError, StorageError
+from saga_overlay._model.links import is_link_target
 from saga_overlay._model.paths import check_path, escaped
 from saga_overlay._overlay.audience import Permissions, permissions_of
 from saga_overlay._overlay.excludes import Excludes
@@ -37,13 +41,16 @@ class Folder(Reader):
         self.tree = self._walk()
         self._start = os.path.join(root, "")
         self._stamps: dict[str, tuple[int, int, int]] = {}
+        #: The directory of the file that was read last, and its descriptor.
+        self._entered: dict[str, int] = {}
+        weakref.finalize(self, _close_all, self._entered)
 
     def check_unchanged(self) -> None:
         path = ""
         try:
             for path, stamp in self._stamps.items():
-                now = os.lstat(self._start + path)
-                if (now.st_ino, now.st_size, now.st_mtime_ns) != stamp:
+                status = os.lstat(self._start + path)
+                if (status.st_ino, status.st_size, status.st_mtime_ns) != stamp:
                     raise changed(path)
             # Unlike its modification time, a directory's change time cannot be set back.
             latest = max(
@@ -51,12 +58,17 @@ class Folder(Reader):
             )
         except OSError:
             raise changed(path) from None
-        if latest > self._began - _GRAIN and (other := {*self._walk().files} ^ {*self.tree.files}):
-            raise changed(min(other))
+        finally:
+            _close_all(self._entered)
+        if latest > self._began - _GRAIN:
+            then, now = self.tree, self._walk()
+            relinked = {path for path, _ in now.links.items() ^ then.links.items()}
+            if other := {*now.files} ^ {*then.files} or relinked:
+                raise changed(min(other))
 
     def read(self, path: str) -> tuple[int, bool, bytes | Pieces]:
         try:
-            descriptor = os.open(self._start + path, _FLAGS)
+            descriptor = self._open(path)
             try:
                 before = os.fstat(descriptor)
                 size, executable = before.st_size, bool(before.st_mode & stat.S_IXUSR)
@@ -68,11 +80,7 @@ class Folder(Reader):
             finally:
                 os.close(descriptor)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                raise changed(path) from None
-            raise StorageError(
-                f"cannot read {self._start + path!r}: {error.strerror}; check it"
-            ) from error
+            raise self._failure(path, error) from error
         return size, executable, self._stream(path, before)
 
     def permissions(self, path: str) -> Permissions:
@@ -81,15 +89,48 @@ class Folder(Reader):
         except OSError:
             raise changed(path) from None
 
+    def close(self) -> None:
+        _close_all(self._entered)
+
+    def _open(self, path: str) -> int:
+        """Name by name, so that a directory which has become a link does not lead elsewhere."""
+        parent, _, name = path.rpartition("/")
+        if parent not in self._entered:
+            _close_all(self._entered)
+            directory = os.open(self._start, _FLAGS | os.O_DIRECTORY)
+            for inner in filter(None, parent.split("/")):
+                try:
+                    below = os.open(inner, _FLAGS | os.O_DIRECTORY, dir_fd=directory)
+                finally:
+                    os.close(directory)
+                directory = below
+            self._entered[parent] = directory
+        return os.open(name, _FLAGS, dir_fd=self._entered[parent])
+
     def _stream(self, path: str, before: os.stat_result) -> Pieces:
+        with self._explained(path), open(self._open(path), "rb", buffering=0) as file:
+            if not os.path.samestat(before, os.fstat(file.fileno())):
+                raise changed(path)
+            yield from chunks(file)
+            if os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
+                raise changed(path)
+
+    @contextlib.contextmanager
+    def _explained(self, path: str) -> Iterator[None]:
         try:
-            with open_local(self._start + path, follow=False) as file:
-                yield from chunks(file)
-                after = os.fstat(file.fileno())
-        except (NotFoundError, InvalidInputError):
-            raise changed(path) from None
-        if (after.st_ino, after.st_mtime_ns) != (before.st_ino, before.st_mtime_ns):
-            raise changed(path)
+            yield
+        except OSError as error:
+            raise self._failure(path, error) from error
+
+    def _failure(self, path: str, error: OSError) -> SagaError:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR):
+            return changed(path)
+        return StorageError(f"cannot read {self._start + path!r}: {error.strerror}; check it")
+
+
+def _close_all(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
 
 
 def walk(root: Path, excludes: Excludes | None, monitor: Monitor) -> Tree:
@@ -108,10 +149,10 @@ def walk(root: Path, excludes: Excludes | None, monitor: Monitor) -> Tree:
                     elif is_directory:
                         tree.directories.append(check_path(path))
                         queue.append(path)
-                    elif not entry.is_file(follow_symlinks=False):
-                        raise not_a_file(entry.path, Kind.OTHER)
-                    elif len(tree.files) == limits.FILES:
+                    elif len(tree.files) + len(tree.links) == limits.FILES:
                         raise too_many_files()
+                    elif not entry.is_file(follow_symlinks=False):
+                        tree.links[check_path(path)] = _target_of(entry)
                     else:
                         # Checking every name would take a tenth of a plan's time.
                         plain = len(path) <= SHORT and name.isascii() and name[0] != "."
@@ -123,3 +164,11 @@ def walk(root: Path, excludes: Excludes | None, monitor: Monitor) -> Tree:
     for names in (tree.files, tree.directories, tree.skipped):
         names.sort()
     return tree
+
+
+def _target_of(entry: os.DirEntry[str]) -> str:
+    if entry.is_symlink():
+        target = os.readlink(os.fsencode(entry.path)).decode(errors="surrogateescape")
+        if is_link_target(target):
+            return target
+    raise not_a_file(entry.path, Kind.OTHER)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import final
 
 from saga_overlay._model.errors import IntegrityError, InvalidInputError, StorageError
-from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.audience import EVERYONE, Audience
 from saga_overlay._overlay.folder import Folder
-from saga_overlay._overlay.source import Overlay, hash_files
+from saga_overlay._overlay.links import apply_policy
+from saga_overlay._overlay.source import Overlay, read_overlay
 from saga_overlay._runtime.monitor import Monitor
 
 
@@ -43,8 +43,8 @@ class Freezer:
                 f"the destination {str(self._destination)!r} is inside the source; "
                 "exclude it, or choose another"
             )
-        files = overlay.files
-        directories = sorted({parent for file in files for parent in ancestors(file.path)})
+        files = [file for file in overlay.files if file.link is None]
+        directories = ["", *overlay.tree.directories]
         with self._explained():
             for parent in reversed(self._destination.parents):
                 if not parent.exists():
@@ -55,7 +55,7 @@ class Freezer:
                 ".partial", ".freeze-", self._destination.parent, ignore_cleanup_errors=True
             )
             temporary = self._temporary
-            for directory in monitor.watch(directories or [""]):
+            for directory in monitor.watch(directories):
                 (temporary / directory).mkdir()
             for file in monitor.each(Phase.STAGING, files, len(files)):
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -63,9 +63,13 @@ class Freezer:
                 with open(os.open(temporary / file.path, flags, mode), "wb") as writer:
                     writer.writelines(monitor.watch(overlay.content(file)))
                     writer.flush()
-                    _narrow(temporary / file.path, overlay.audience(file.path))
+                    _narrow(temporary / file.path, overlay.readers_of(file))
                     os.fsync(writer.fileno())
-            if hash_files(Folder(temporary, None, monitor), monitor)[1] != overlay.digest:
+            # Last, so that nothing is written through one, however this disk folds its names.
+            for path, target in monitor.watch(overlay.tree.links.items()):
+                os.symlink(target.encode(), temporary / path)
+            copy = read_overlay(Folder(temporary, None, monitor), overlay.excludes, monitor)
+            if apply_policy(copy, "keep", monitor).digest != overlay.digest:
                 raise IntegrityError(
                     f"the copy for {str(self._destination)!r} does not read back as it was "
                     "written; choose another file system"
@@ -102,6 +106,10 @@ class Freezer:
                 self._temporary.parent.mkdir(0o700, exist_ok=True)
                 os.rename(self._destination, self._temporary)
         if self._scratch is not None:
+            # Otherwise Python before 3.11.8 would change the mode of what a link points to.
+            for directory, _, _ in os.walk(self._scratch.name):
+                with contextlib.suppress(OSError):
+                    os.chmod(directory, 0o700)
             self._scratch.cleanup()
         with contextlib.suppress(OSError):
             for parent in reversed(self._made):

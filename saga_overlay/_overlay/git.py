@@ -14,6 +14,7 @@ from typing import BinaryIO, Final, TypeAlias, final
 
 from saga_overlay._changes.content import CHUNK, measure
 from saga_overlay._changes.spelling import Fold
+from saga_overlay._model import limits
 from saga_overlay._model.errors import (
     InvalidInputError,
     NotFoundError,
@@ -22,8 +23,9 @@ from saga_overlay._model.errors import (
     UnsupportedError,
     redact,
 )
+from saga_overlay._model.links import is_link_target
 from saga_overlay._model.paths import is_reserved, join
-from saga_overlay.backend import MISSING, Entry, Kind, Tick
+from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick, link_entry
 
 #: A mode and an object id.
 _Node: TypeAlias = tuple[int, str]
@@ -32,12 +34,14 @@ _LOCATORS: Final = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_OBJECT_DI
 
 
 @contextlib.contextmanager
-def open_commit(root: Path, ref: str, fold: Fold | None) -> Iterator[GitTree]:
+def open_commit(
+    root: Path, ref: str, fold: Fold | None, *, bare: bool = False
+) -> Iterator[GitTree]:
     if not (isinstance(ref, str) and ref and ref.isprintable() and not ref.startswith("-")):
-        raise InvalidInputError(f"git_ref must name a commit, a branch or a tag, not {ref!r}")
+        raise InvalidInputError(f"a git ref must name a commit, a branch or a tag, not {ref!r}")
     # The ref goes to its standard input, where it cannot be taken for an option.
     with run_git(root, "cat-file", "--batch") as git:
-        yield GitTree(git, ref, fold)
+        yield GitTree(git, ref, fold, bare=bare)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Git:
         said = redact(self.complaints.read(500).decode(errors="replace").strip())
         return InvalidInputError(
             f"git cannot read {str(self.root)!r}: {said!r}; "
-            "check git_ref, and that the target is in the work tree of a sound repository"
+            "check the git ref, and that this is in the work tree of a sound repository"
         )
 
 
@@ -82,7 +86,7 @@ def run_git(root: Path, *words: str) -> Iterator[Git]:
                 start_new_session=True,  # Ctrl-C is for us to act on.
             )
         except FileNotFoundError:
-            raise UnsupportedError("git_ref needs the git command; install it") from None
+            raise UnsupportedError("a git ref needs the git command; install it") from None
         with process:
             try:
                 yield Git(root, cwd, process, complaints)
@@ -95,7 +99,7 @@ def run_git(root: Path, *words: str) -> Iterator[Git]:
 
 @final
 class GitTree:
-    def __init__(self, git: Git, ref: str, fold: Fold | None) -> None:
+    def __init__(self, git: Git, ref: str, fold: Fold | None, *, bare: bool) -> None:
         assert git.process.stdin is not None and git.process.stdout is not None
         self._requests, self._replies = git.process.stdin, git.process.stdout
         self._failure = git.failure
@@ -111,7 +115,7 @@ class GitTree:
                 "check the name, or fetch it"
             )
         self.commit = commit
-        here = self._resolve(f"{commit}:./", "tree")
+        here = self._resolve(f"{commit}:" if bare else f"{commit}:./", "tree")
         self._nodes: dict[str, _Node | None] = {"": (stat.S_IFDIR, here) if here else None}
         if root != cwd:
             self._nodes = {"": self._node(root.relative_to(cwd).as_posix())}
@@ -122,7 +126,12 @@ class GitTree:
         for path in paths:
             if (node := self._node(path)) is None:
                 found[path] = MISSING
-            elif (kind := _kind(node)) is not Kind.FILE or not digest:
+            elif (kind := _kind(node)) is Kind.LINK:
+                target = self.target(path)
+                found[path] = (
+                    link_entry(target) if is_link_target(target) else Entry(kind=Kind.OTHER)
+                )
+            elif kind is not Kind.FILE or not digest:
                 found[path] = Entry(kind=kind)
             else:
                 if (blob := self._blobs.get(node[1])) is None:
@@ -139,7 +148,7 @@ class GitTree:
             for name, node in self._children(self._node(directory)).items():
                 path, kind = join(directory, name), _kind(node)
                 # A submodule is a directory to an exclude pattern.
-                looks = Kind.FILE if stat.S_ISLNK(node[0]) or kind is Kind.FILE else Kind.DIRECTORY
+                looks = kind if kind in LEAVES else Kind.DIRECTORY
                 found[path] = Kind.SKIPPED if is_reserved(name) or skip(path, looks) else kind
                 if found[path] is Kind.DIRECTORY:
                     queue.append(path)
@@ -150,6 +159,20 @@ class GitTree:
         node = self._node(path)
         assert node is not None
         return node[1]
+
+    def mode(self, path: str) -> int:
+        """0 if there is nothing."""
+        return (self._node(path) or (0,))[0]
+
+    def content(self, path: str) -> Iterator[bytes]:
+        return self._content(self.blob(path))
+
+    def target(self, link: str) -> str:
+        """Cut off if it is too long for one."""
+        head = b""
+        for chunk in self.content(link):
+            head = (head + chunk)[: limits.LINK_BYTES + 1]
+        return head.decode(errors="surrogateescape")
 
     def name(self, path: str) -> str:
         """What a command calls a file of the commit."""
@@ -213,5 +236,5 @@ class GitTree:
 
 
 def _kind(node: _Node) -> Kind:
-    mode = node[0]
-    return Kind.FILE if stat.S_ISREG(mode) else Kind.DIRECTORY if stat.S_ISDIR(mode) else Kind.OTHER
+    kinds = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.DIRECTORY, stat.S_IFLNK: Kind.LINK}
+    return kinds.get(stat.S_IFMT(node[0]), Kind.OTHER)

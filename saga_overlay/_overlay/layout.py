@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import TypeAlias
 
@@ -13,15 +13,23 @@ from saga_overlay._changes.reads import is_listed
 from saga_overlay._changes.refusals import not_a_file, too_many_files
 from saga_overlay._changes.spelling import Fold, Spelling
 from saga_overlay._model import limits
-from saga_overlay._model.errors import InvalidInputError
-from saga_overlay._model.paths import PathArg, ancestors, check_path, check_prefix, is_within, join
+from saga_overlay._model.errors import InvalidInputError, UnsupportedError
+from saga_overlay._model.paths import (
+    PathArg,
+    ancestors,
+    check_path,
+    check_prefix,
+    is_within,
+    join,
+    loosely,
+)
 from saga_overlay._model.plans import Plan
+from saga_overlay._overlay import links
 from saga_overlay._overlay.folder import SHORT
 from saga_overlay._overlay.source import Overlay, SourceFile
-from saga_overlay._overlay.tree import fold as loosely
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Entry, Kind, Skip
+from saga_overlay.backend import LEAVES, Capabilities, Entry, Kind, Skip
 
 Into: TypeAlias = PathArg | Iterable[PathArg] | Callable[[str], PathArg | Iterable[PathArg]]
 Scan: TypeAlias = Callable[[str, Skip], dict[str, Kind]]
@@ -37,8 +45,15 @@ class Layout:
     pruned: dict[str, Skip]
     #: Those that pruning leaves: of every mirror, since one may lie inside another.
     directories: set[str]
+    #: The source's empty directories, at each prefix.
+    empty: list[str]
+    into: Into
     #: What was approved, if anything.
     plan: Plan | None = None
+    #: The digests that the caller expects the store's files to have. ``None`` is no file.
+    expected: Mapping[str, str | None] = field(default_factory=dict)
+    #: The storage has no links, so the source's have become copies.
+    copies_links: bool = False
 
     @classmethod
     def of(cls, overlay: Overlay, into: Into, prune: bool) -> Layout:
@@ -84,10 +99,42 @@ class Layout:
             for prefix in pruned
             for path in (prefix, *ancestors(prefix), *(join(prefix, name) for name in inner))
         }
-        return cls(overlay, targets, prefixes, pruned, directories)
+        if callable(into) and overlay.links == "auto" and overlay.tree.links:
+            links.check_routed(overlay, targets)
+        empty = below_each(prefixes, overlay.tree.empty_directories())
+        return cls(overlay, targets, prefixes, pruned, directories, empty, into)
+
+    def fitted(self, capabilities: Capabilities, location: str) -> Layout:
+        """For a storage that may have no links or no directories."""
+        layout, overlay = self, self.overlay
+        if overlay.tree.links and not capabilities.links:
+            if overlay.links == "keep" or self.plan is not None:
+                raise UnsupportedError(
+                    f"{location!r} cannot hold symbolic links such as {min(overlay.tree.links)!r}; "
+                    "with links='auto' (--links), and a plan that is made for it, they are copied"
+                )
+            layout = Layout.of(links.with_copies(overlay), self.into, bool(self.pruned))
+            layout = dataclasses.replace(layout, expected=self.expected, copies_links=True)
+        return layout if capabilities.directories else dataclasses.replace(layout, empty=[])
 
     def footprint(self) -> Footprint:
-        return Footprint(writes=self.pruned or self.targets)
+        return Footprint(reads=self.expected, writes=self.pruned or [*self.targets, *self.empty])
+
+    def is_in_place(self, stored: Mapping[str, Entry], unwanted: Collection[str]) -> bool:
+        """Whether the store's files are already what applying it would make them."""
+        return not unwanted and all(file.matches(stored[p]) for p, file in self.targets.items())
+
+    def obstructed(self, stored: Mapping[str, Entry]) -> dict[str, str]:
+        """The paths that only following a link would lead to, each with the link.
+
+        Below a prefix that is pruned there are none, as such a link is replaced or deleted.
+        """
+        found = {}
+        for path in () if self.pruned else (*self.targets, *self.empty):
+            entry, file = stored[path], self.targets.get(path)
+            if entry.behind or (entry.kind is Kind.LINK and not (file and file.link)):
+                found[path] = entry.behind or path
+        return found
 
     def check_nesting(self, root: PurePath) -> None:
         """Refuse to copy a source into itself, to prune it away, or to misread an exclusion."""
@@ -147,12 +194,12 @@ class Layout:
         return {prefix: listing(prefix, skip) for prefix, skip in self.pruned.items()}
 
     def unwanted(self, listings: Iterable[Mapping[str, Kind]]) -> set[str]:
-        """The stored files that pruning deletes."""
+        """The stored files and links that pruning deletes."""
         return {
             check_path(path)
             for listing in listings
             for path in listing.keys() - self.targets.keys()
-            if listing[path] is Kind.FILE and not self._spared(path)
+            if listing[path] in LEAVES and not self._spared(path)
         }
 
     def check_spelling(self, listing: Mapping[str, Kind], stored: Mapping[str, Entry]) -> None:
@@ -160,7 +207,7 @@ class Layout:
         unlisted = {
             loosely(path): path
             for path, entry in stored.items()
-            if entry.kind is Kind.FILE and path not in listing
+            if entry.kind in LEAVES and path not in listing
         }
         for path in listing if unlisted else ():
             if path not in self.targets and (twin := unlisted.get(loosely(path))):
@@ -178,22 +225,34 @@ class Layout:
 
     def spelt(self, spelling: Spelling) -> Layout:
         """With each path as the store has it. Blocks."""
-        plan = self.plan
-        of = spelling.of(
-            [*self.prefixes, *self.targets, *self.directories, *(plan.bases if plan else ())]
+        bases = self.plan.bases if self.plan else ()
+        paths = [*self.prefixes, *self.targets, *self.directories, *self.empty, *self.expected]
+        return self.renamed(spelling.of([*paths, *bases]).__getitem__)
+
+    def renamed(self, of: Callable[[str], str]) -> Layout:
+        targets: dict[str, SourceFile] = {}
+        for path, file in self.targets.items():
+            first = targets.setdefault(of(path), file)
+            if (first.sha256, first.executable) != (file.sha256, file.executable):
+                raise InvalidInputError(
+                    f"{first.path!r} and {file.path!r} would both go to {of(path)!r}; exclude one"
+                )
+        plan = self.plan and dataclasses.replace(
+            self.plan,
+            bases={of(path): base for path, base in self.plan.bases.items()},
+            executable_bases=tuple(map(of, self.plan.executable_bases)),
         )
-        return Layout(
-            self.overlay,
-            {of[path]: file for path, file in self.targets.items()},
-            [of[prefix] for prefix in self.prefixes],
-            {of[prefix]: _skipper(self.overlay, of[prefix], prefix) for prefix in self.pruned},
-            {of[path] for path in self.directories},
-            plan
-            and dataclasses.replace(
-                plan,
-                bases={of[path]: base for path, base in plan.bases.items()},
-                executable_bases=tuple(of[path] for path in plan.executable_bases),
-            ),
+        return dataclasses.replace(
+            self,
+            targets=targets,
+            prefixes=list(map(of, self.prefixes)),
+            pruned={
+                of(prefix): _skipper(self.overlay, of(prefix), prefix) for prefix in self.pruned
+            },
+            directories=set(map(of, self.directories)),
+            empty=list(map(of, self.empty)),
+            plan=plan,
+            expected={of(path): digest for path, digest in self.expected.items()},
         )
 
     def as_given(self, listing: Mapping[str, Kind], fold: Fold) -> dict[str, Kind]:
@@ -215,7 +274,7 @@ class Layout:
                 continue
             if kind is Kind.OTHER:
                 raise not_a_file(path, kind)
-            if path not in self.targets and kind is Kind.FILE and not self._spared(path):
+            if path not in self.targets and kind in LEAVES and not self._spared(path):
                 files.append(check_path(path))
             elif path not in self.targets:
                 needed.update(ancestors(path))
@@ -232,6 +291,19 @@ class Layout:
             is_within(path, prefix) and path != prefix and not is_listed(path, prefix, skip)
             for prefix, skip in self.pruned.items()
         )
+
+
+def obstructing(link: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{link!r} is a symbolic link in the target, which is not followed; have prune replace "
+        "it, name what it points to, or without a plan open the store with follow_links=True"
+    )
+
+
+def below_each(prefixes: Sequence[str], paths: Sequence[str]) -> list[str]:
+    if len(prefixes) * len(paths) > limits.FILES:
+        raise too_many_files()
+    return [check_path(join(prefix, path)) for prefix in prefixes for path in paths]
 
 
 def several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:

@@ -8,14 +8,14 @@ from typing import BinaryIO, Protocol, final
 from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._changes.spelling import Fold
 from saga_overlay._model.errors import InvalidInputError
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.paths import with_ancestors
 from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import Change, Phase
 from saga_overlay._overlay.approval import check_bases
-from saga_overlay._overlay.layout import Layout
-from saga_overlay._overlay.source import is_executable
+from saga_overlay._overlay.layout import Layout, obstructing
+from saga_overlay._overlay.source import SourceFile, is_executable
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import MISSING, Entry, Kind, Tick
+from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick
 
 
 class Baseline(Protocol):
@@ -54,17 +54,20 @@ def make_plan(
         layout.check_twins(fold)
         listings = {prefix: layout.as_given(found, fold) for prefix, found in listings.items()}
     unwanted = layout.unwanted(listings.values())
-    paths = sorted(layout.plan.bases if layout.plan else [*targets, *unwanted])
+    paths = sorted({*targets, *unwanted, *(layout.plan.bases if layout.plan else ())})
     stored = baseline.inspect(paths, digest=True, tick=monitor.counter(Phase.COMPARING, len(paths)))
-    if layout.plan:
-        check_bases(layout.plan, stored, unwanted)
+    others = [path for path in (*layout.empty, *layout.expected) if path not in stored]
+    looked = stored | (baseline.inspect(others, digest=True, tick=monitor.tick) if others else {})
+    check_bases(layout, looked, unwanted)
+    for link in layout.obstructed(looked).values():
+        raise obstructing(link)
     changes = []
     for path, entry in stored.items():
         if (file := targets.get(path)) is None:
-            if entry.kind is Kind.FILE:
-                changes.append(_change(path, None, None, entry))
+            if entry.kind in LEAVES:
+                changes.append(_change(path, None, entry))
         elif not file.matches(entry):
-            changes.append(_change(path, file.size, file.sha256, entry))
+            changes.append(_change(path, file, entry))
     removed = set(unwanted)
     for listing in listings.values():
         layout.check_spelling(listing, stored)
@@ -79,6 +82,10 @@ def make_plan(
         prune=bool(layout.pruned),
         exclude=tuple(overlay.excludes.patterns),
         zip_encoding=overlay.reader.zip_encoding,
+        links=overlay.links,
+        copies_links=layout.copies_links,
+        source_commit=overlay.reader.commit,
+        directories=tuple(overlay.tree.empty_directories() if layout.empty else ()),
         executable={f.path: f.executable for f in overlay.files if f.executable is not None},
         executable_bases=tuple(p for p, e in stored.items() if e.sha256 and is_executable(e)),
         store=store,
@@ -88,13 +95,14 @@ def make_plan(
     )
 
 
-def _change(path: str, size: int | None, sha256: str | None, base: Entry) -> Change:
+def _change(path: str, file: SourceFile | None, base: Entry) -> Change:
     return Change(
         path=path,
-        kind="delete" if sha256 is None else "modify" if base.kind is Kind.FILE else "add",
-        size=size,
-        sha256=sha256,
+        kind="delete" if file is None else "modify" if base.kind in LEAVES else "add",
+        size=file.size if file else None,
+        sha256=file.sha256 if file else None,
         base_sha256=base.sha256,
+        link=file.link if file else None,
     )
 
 
@@ -109,9 +117,9 @@ def _check_room(
     for path, entry in added.items():
         if entry.kind is not Kind.MISSING and path not in removed:
             raise not_a_file(path, entry.kind)
-    parents = sorted({parent for path in added for parent in ancestors(path)} - {""})
+    parents = sorted(with_ancestors([*(p.rpartition("/")[0] for p in added), *layout.empty]) - {""})
     for path, entry in baseline.inspect(parents, digest=False, tick=monitor.tick).items():
-        in_the_way = entry.kind in (Kind.FILE, Kind.OTHER) and path not in removed
+        in_the_way = entry.kind in (*LEAVES, Kind.OTHER) and path not in removed
         if in_the_way or path in layout.targets:
             raise InvalidInputError(
                 f"{path!r} is not a directory, so no file can be put in it; delete it first"

@@ -11,11 +11,12 @@ from pathlib import PurePath
 from msgspec import Struct
 
 from saga_overlay._model.errors import IntegrityError, name_paths
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.links import LinkPolicy
+from saga_overlay._model.paths import ancestors, loosely
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.audience import EVERYONE, Audience, may_enter, may_read
 from saga_overlay._overlay.excludes import Excludes
-from saga_overlay._overlay.tree import Origin, Reader, Tree, changed, fold
+from saga_overlay._overlay.tree import Origin, Reader, Tree, changed
 from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import Entry
 
@@ -26,6 +27,10 @@ class SourceFile(Struct, frozen=True, gc=False):
     size: int
     #: ``None`` if the source has no modes.
     executable: bool | None
+    #: It is a symbolic link to this.
+    link: str | None = None
+    #: It stands for a link, and is a copy of this file of the source.
+    original: str | None = None
 
     def matches(self, entry: Entry) -> bool:
         return entry.sha256 == self.sha256 and (
@@ -36,9 +41,12 @@ class SourceFile(Struct, frozen=True, gc=False):
 @dataclass(frozen=True, slots=True)
 class Overlay:
     reader: Reader
+    tree: Tree
+    #: Links are among them once ``links.apply_policy`` has let them in.
     files: list[SourceFile]
     digest: str
     excludes: Excludes
+    links: LinkPolicy = "auto"
     #: Who can reach each directory that was asked about. The top one keeps nobody out.
     _reach: dict[str, Audience] = field(default_factory=lambda: {"": EVERYONE})
 
@@ -46,13 +54,9 @@ class Overlay:
     def origin(self) -> Origin:
         return self.reader.origin
 
-    @property
-    def tree(self) -> Tree:
-        return self.reader.tree
-
     def content(self, file: SourceFile) -> Iterator[bytes]:
         """The bytes that were hashed, or an error before the last of them is accepted."""
-        digest, (size, _, content) = hashlib.sha256(), self.reader.read(file.path)
+        digest, (size, _, content) = hashlib.sha256(), self.reader.read(file.original or file.path)
         if size != file.size:
             raise changed(file.path)
         for chunk in [content] if isinstance(content, bytes) else content:
@@ -65,6 +69,11 @@ class Overlay:
         """Who may read this file or directory of the source."""
         own = self.reader.permissions(path)
         return (may_read(*own) if own else EVERYONE).within(self._reaching(path))
+
+    def readers_of(self, file: SourceFile) -> Audience:
+        if file.original is None:
+            return self.audience(file.path)
+        return self.audience(file.original).within(self._reaching(file.path))
 
     def _reaching(self, path: str) -> Audience:
         if (parent := path.rpartition("/")[0]) not in self._reach:
@@ -94,7 +103,7 @@ def is_executable(entry: Entry) -> bool | None:
 
 def read_overlay(reader: Reader, excludes: Excludes, monitor: Monitor) -> Overlay:
     files, digest = hash_files(reader, monitor)
-    return Overlay(reader, files, digest, excludes)
+    return Overlay(reader, reader.tree, files, digest, excludes)
 
 
 def vet(overlay: Overlay, expect_digest: str | None) -> None:
@@ -106,12 +115,18 @@ def vet(overlay: Overlay, expect_digest: str | None) -> None:
     _warn_of_twins(overlay.tree)
 
 
+def heading(path: str, size: int) -> bytes:
+    """What goes into a digest before an entry's content."""
+    name = path.encode()
+    return len(name).to_bytes(8) + name + size.to_bytes(8)
+
+
 def hash_files(reader: Reader, monitor: Monitor) -> tuple[list[SourceFile], str]:
     whole, files, paths = hashlib.sha256(), [], reader.tree.files
     tick = monitor.counter(Phase.SCANNING, len(paths))
     for path in paths:
-        (size, executable, content), name = reader.read(path), path.encode()
-        whole.update(len(name).to_bytes(8) + name + size.to_bytes(8))
+        size, executable, content = reader.read(path)
+        whole.update(heading(path, size))
         if isinstance(content, bytes):
             whole.update(content)
             own = hashlib.sha256(content)
@@ -130,14 +145,14 @@ def hash_files(reader: Reader, monitor: Monitor) -> tuple[list[SourceFile], str]
 
 
 def _warn_of_twins(tree: Tree) -> None:
-    paths = [*tree.directories, *tree.files]
+    paths = [*tree.directories, *tree.files, *tree.links]
     # Folded all at once, which is several times faster. No name holds a NUL.
-    if len(set(fold("\0".join(paths)).split("\0"))) >= len(paths):
+    if len(set(loosely("\0".join(paths)).split("\0"))) >= len(paths):
         return
     seen: dict[str, str] = {}
     twins: dict[str, None] = {}
     for path in paths:
-        if (first := seen.setdefault(fold(path), path)) != path:
+        if (first := seen.setdefault(loosely(path), path)) != path:
             twins |= {first: None, path: None}
     if twins:
         logger.warning(

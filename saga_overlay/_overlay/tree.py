@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import abc
-import unicodedata
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import TypeAlias
 
 from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import IntegrityError, InvalidInputError
+from saga_overlay._model.links import is_link_target
 from saga_overlay._model.paths import ancestors, check_path, escaped
 from saga_overlay._overlay.audience import Permissions
 from saga_overlay._overlay.excludes import Excludes
-from saga_overlay.backend import Kind
+from saga_overlay.backend import LEAVES, Kind
 
 Pieces: TypeAlias = Generator[bytes, None, None]
 
@@ -27,6 +27,12 @@ class Tree:
     files: list[str]
     directories: list[str]
     skipped: list[str]
+    #: Each with its target.
+    links: dict[str, str] = field(default_factory=dict)
+
+    def empty_directories(self) -> list[str]:
+        filled = {name.rpartition("/")[0] for name in (*self.files, *self.directories, *self.links)}
+        return [path for path in self.directories if path not in filled]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +52,8 @@ class Reader(abc.ABC):
     tree: Tree
     #: As it was given, if the source is an archive.
     zip_encoding: str | None = None
+    #: If the source is a commit of a git repository: its id.
+    commit: str | None = None
 
     @abc.abstractmethod
     def read(self, path: str) -> tuple[int, bool | None, bytes | Pieces]:
@@ -54,6 +62,9 @@ class Reader(abc.ABC):
     def permissions(self, path: str) -> Permissions | None:
         """Those of a file or a directory, if it has any."""
         return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what it holds open."""
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise unless all that was read is of one moment. A private copy always is."""
@@ -66,10 +77,11 @@ class Names:
         self._source = source
         self._excludes = excludes
         self._files: set[str] = set()
+        self._links: dict[str, str] = {}
         self._directories: set[str] = set()
         self._skipped: set[str] = set()
 
-    def add(self, name: str, kind: Kind) -> str | None:
+    def add(self, name: str, kind: Kind, target: str = "") -> str | None:
         """Return the entry's path, unless it is skipped or is the top directory."""
         parts = [part for part in name.split("/") if part and part != "."]
         if name.startswith("/") or ".." in parts:
@@ -88,8 +100,10 @@ class Names:
         if self._excludes.match(path, directory=False):
             self._skipped.add(path)
             return None
-        if kind is not Kind.FILE:
-            raise self.refuse(name, "is a link, FIFO or device, not a regular file")
+        if kind not in LEAVES:
+            raise self.refuse(name, "is a FIFO, a device or a link that cannot be read as such")
+        if kind is Kind.LINK and not is_link_target(target):
+            raise self.refuse(name, "is a link whose target is empty, too long or not UTF-8")
         if path in self._files:
             raise self.refuse(path, "is there twice")
         if path in self._directories:
@@ -97,11 +111,16 @@ class Names:
         if len(self._files) == limits.FILES:
             raise too_many_files()
         self._files.add(check_path(path))
+        if kind is Kind.LINK:
+            self._links[path] = target
         return path
 
     def tree(self) -> Tree:
         return Tree(
-            sorted(self._files), sorted(self._directories), sorted(map(escaped, self._skipped))
+            sorted(self._files - self._links.keys()),
+            sorted(self._directories),
+            sorted(map(escaped, self._skipped)),
+            dict(sorted(self._links.items())),
         )
 
     def refuse(self, name: str, why: str) -> InvalidInputError:
@@ -116,16 +135,12 @@ class Names:
             self._skipped.add(path)
             return False
         if path in self._files:
-            raise self.refuse(path, "is both a file and a directory")
+            kind = "link" if path in self._links else "file"
+            raise self.refuse(path, f"is both a {kind} and a directory")
         if len(self._directories) == limits.FILES:
             raise too_many_files()
         self._directories.add(check_path(path))
         return True
-
-
-def fold(path: str) -> str:
-    """The same for names that some file systems cannot tell apart."""
-    return path.lower() if path.isascii() else unicodedata.normalize("NFD", path).casefold()
 
 
 def changed(path: str) -> IntegrityError:

@@ -55,6 +55,19 @@ class Trace:
         return next((op for op in self.operations if op.action is not Action.APPEND), None)
 
 
+def plain_moves(log: BranchLog) -> dict[str, str]:
+    """Where each file went that was only moved. It needs no backup, as an undo moves it back."""
+    moves = {}
+    for path, (first, *_) in log.by_path.items():
+        target = first.before.moved
+        if target is not None and (arrival := log.by_path.get(target)):
+            # Only the first file that leaves a path is its original.
+            left = sum(operation.before.moved == target for operation in log.by_path[path])
+            if arrival[-1].after.moved == path and left == 1:
+                moves[path] = target
+    return moves
+
+
 def traces(log: BranchLog) -> Iterator[Trace]:
     return map(Trace, log.by_path.values())
 
@@ -70,11 +83,17 @@ def archive_of(id: str, log: BranchLog, earlier: Iterable[str] = ()) -> Archive 
     entry = HistoryEntry(id=id, note=log.note, steps=steps, operations=log.operations)
     times = {owner: time for time, owner in filter(None, map(parse_name, earlier))}
     latest = max([log.note.time, *(time + 1 for time in times.values())])
+    moves = plain_moves(log)
     return Archive(
         # An earlier attempt may have named it already.
         name=f"{id}.{times.get(id, min(latest, _LAST_TIME))}",
         entry=records.encode_history(entry),
-        operations=[trace.holder for trace in traces(log) if trace.holder],
+        # The entry itself has the target of a link.
+        operations=[
+            holder
+            for trace in traces(log)
+            if (holder := trace.holder) and trace.was is not Kind.LINK and trace.path not in moves
+        ],
     )
 
 
@@ -108,6 +127,7 @@ def commit_of(entry: HistoryEntry) -> Commit:
         skipped=tuple(note.skipped),
         unchanged=note.unchanged,
         undoes=note.undoes,
+        other_stores=tuple(store for n, store in enumerate(note.stores) if n != note.place),
     )
 
 
@@ -121,7 +141,8 @@ def _change(operation: Operation) -> Change:
     return Change(
         path=operation.path,
         kind=_KINDS[operation.action],
-        size=None if after.sha256 is None else after.size + appended * before.size,
+        size=None if after.kind is Kind.MISSING else after.size + appended * before.size,
         sha256=None if appended else after.sha256,
         base_sha256=before.sha256,
+        link=after.link,
     )

@@ -10,11 +10,13 @@ from msgspec import Meta, Struct
 
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, JournalError
+from saga_overlay._model.links import is_link_target
 from saga_overlay._model.paths import check_path
 from saga_overlay._model.results import Ended
-from saga_overlay.backend import Action, Entry, Kind, Operation
+from saga_overlay.backend import LEAVES, Action, Entry, Kind, Operation, link_entry
 
-FORMAT: Final = 1
+#: Format 2 adds links, and files that move as themselves. Format 1 reads as a part of it.
+FORMAT: Final = 2
 #: One call of the encoder holds every other thread up, the event loop's too.
 _ENCODED_AT_ONCE: Final = 2000
 _CHECKSUM: Final = b',"crc32":'
@@ -173,12 +175,12 @@ _RECORD: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
 # The kinds that each action goes from and to.
 _SHAPES = {
-    Action.CREATE: (Kind.MISSING, Kind.FILE),
-    Action.REPLACE: (Kind.FILE, Kind.FILE),
-    Action.APPEND: (Kind.FILE, Kind.FILE),
-    Action.DELETE: (Kind.FILE, Kind.MISSING),
-    Action.MKDIR: (Kind.MISSING, Kind.DIRECTORY),
-    Action.RMDIR: (Kind.DIRECTORY, Kind.MISSING),
+    Action.CREATE: ((Kind.MISSING,), LEAVES),
+    Action.REPLACE: (LEAVES, LEAVES),
+    Action.APPEND: ((Kind.FILE,), (Kind.FILE,)),
+    Action.DELETE: (LEAVES, (Kind.MISSING,)),
+    Action.MKDIR: ((Kind.MISSING,), (Kind.DIRECTORY,)),
+    Action.RMDIR: ((Kind.DIRECTORY,), (Kind.MISSING,)),
 }
 
 
@@ -247,9 +249,9 @@ def decode_ending(data: bytes) -> Ending:
 def _decode(decoder: msgspec.json.Decoder[_T], data: bytes) -> _T:
     try:
         found = _VERSION.decode(data).format
-        if found != FORMAT:
+        if not 1 <= found <= FORMAT:
             raise JournalError(
-                f"it has format {found}, and this release reads format {FORMAT}",
+                f"it has format {found}, and this release reads up to {FORMAT}",
                 newer=found > FORMAT,
             )
         return decoder.decode(data)
@@ -275,14 +277,28 @@ def _check_json(text: str) -> None:
 
 def _check_operation(operation: Operation, slots: set[int]) -> None:
     path, before, after = operation.path, operation.before, operation.after
-    _check_paths([path])
+    _check_paths([path, *(entry.moved for entry in (before, after) if entry.moved is not None)])
     hashed = [after] if operation.action is Action.APPEND or before.version else [before, after]
+    sources, results = _SHAPES[operation.action]
     if (
-        (before.kind, after.kind) != _SHAPES[operation.action]
-        or any(entry.kind is Kind.FILE and entry.sha256 is None for entry in hashed)
+        before.kind not in sources
+        or after.kind not in results
+        or any(e.kind is Kind.FILE and e.sha256 is None and e.moved is None for e in hashed)
+        or not (_is_sound(before) and _is_sound(after))
         or not all(0 <= number < 1 << 63 for number in (before.size, after.size, operation.slot))
         or not all(0 <= (entry.mode or 0) <= 0o7777 for entry in (before, after))
         or operation.slot in slots
     ):
         raise JournalError(f"its entry for {path!r} makes no sense")
     slots.add(operation.slot)
+
+
+def _is_sound(entry: Entry) -> bool:
+    if entry.kind is not Kind.LINK:
+        return entry.link is None and (entry.moved is None or entry.kind is Kind.FILE)
+    target = entry.link
+    return (
+        target is not None
+        and is_link_target(target)
+        and (entry.sha256, entry.moved) == (link_entry(target).sha256, None)
+    )

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
+from msgspec.structs import replace
+
 from saga_overlay._model.errors import RefusedError, StorageError, redact
 from saga_overlay._model.paths import ancestors
 from saga_overlay._model.results import Backup, Failure, Kept, Phase, Resolve
@@ -25,6 +27,7 @@ from saga_overlay._protocol.remedy import Remedy, lookalikes, remedy
 from saga_overlay._recovery import artifacts, journals
 from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import (
+    MISSING,
     Action,
     Backend,
     Kind,
@@ -251,6 +254,9 @@ class BranchResolver:
 
     def _judge(self, operation: Operation) -> Remedy:
         seen, earlier = self.session.observe(operation), self.log.earlier(operation)
+        if seen.current.behind in self.log.by_path:
+            # That link is one of its own paths, so nobody has put it in place of a directory.
+            seen = replace(seen, current=MISSING)
         similar = [self.session.observe(other) for other in lookalikes(operation, seen, earlier)]
         unaided = remedy(operation, seen, lookalikes=similar)
         self._lost[operation.slot] = unaided in (Remedy.LOST, Remedy.DAMAGED)
@@ -258,7 +264,7 @@ class BranchResolver:
 
     def _is_last_copy(self, operation: Operation) -> bool:
         """If a moved file's backup is lost, the copy under its new name is all there is."""
-        source = self._displaced.get(operation.after.sha256)
+        source = self._displaced.get(operation.after.moved or operation.after.sha256)
         if source is None or source.path == operation.path or operation.action is Action.APPEND:
             return False
         if source.slot not in self._lost:
@@ -267,13 +273,13 @@ class BranchResolver:
 
     @functools.cached_property
     def _displaced(self) -> dict[str | None, Operation]:
-        """By digest, the first operation that displaced each content."""
+        """The first operation that displaced each file: by digest, or by path if it was moved."""
         return {
-            operation.before.sha256: operation
+            operation.path if operation.before.moved else operation.before.sha256: operation
             for operation in reversed(self.log.operations)
             if operation.action in (Action.REPLACE, Action.DELETE)
-            and operation.before.sha256
-            and operation.before.size
+            and operation.before.kind is Kind.FILE
+            and (operation.before.moved or (operation.before.sha256 and operation.before.size))
         }
 
     def _backup(self, operation: Operation) -> Backup:

@@ -7,7 +7,7 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
 
@@ -27,13 +27,14 @@ _ROOT: Final = "root"
 
 
 class Item(NamedTuple):
-    """A file or directory in the folder. One that was not copied has only its kind."""
+    """A file, link or directory in the folder. One that was not copied has only its kind."""
 
     kind: Kind
     mode: int | None = None
     inode: int | None = None
     size: int = 0
     sha256: str | None = None
+    link: str | None = None
 
 
 class Written(NamedTuple):
@@ -84,6 +85,13 @@ class Checkout:
                 local.chmod(mode & 0o777 | 0o700)
             status = local.stat()
         self.given[path] = Item(Kind.DIRECTORY, status.st_mode & 0o777, status.st_ino)
+
+    def add_links(self, links: Mapping[str, str]) -> None:
+        """After all else, so that nothing is written through one."""
+        for path, target in self._monitor.watch(links.items()):
+            with self._explained():
+                os.symlink(target.encode(), self.local(check_path(path)))
+            self.given[path] = Item(Kind.LINK, link=target)
 
     def add_file(self, path: str, file: StagedFile, mode: int | None) -> Entry:
         """Copy a file whose stored metadata has ``mode``. Returns what its base was seen to be."""
@@ -169,6 +177,8 @@ class Checkout:
                 if stat.S_ISDIR(status.st_mode)
                 else _file(status)
             )
+        for name, target in tree.links.items():
+            found[self._path_of(name)] = Item(Kind.LINK, link=target)
         return found
 
     def _path_of(self, name: str) -> str:

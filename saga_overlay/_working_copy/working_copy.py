@@ -11,7 +11,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._changes.refusals import lacks_links, not_a_file
 from saga_overlay._changes.staged import Blob, Staged, StagedFile
 from saga_overlay._model import limits
 from saga_overlay._model.errors import (
@@ -20,11 +20,12 @@ from saga_overlay._model.errors import (
     InvalidInputError,
     NotFoundError,
 )
-from saga_overlay._model.paths import ancestors, check_path, is_valid, is_within
+from saga_overlay._model.links import StrayLinkError, follow
+from saga_overlay._model.paths import ancestors, check_path, is_valid, is_within, join
 from saga_overlay._runtime.interrupts import io, io_regardless
 from saga_overlay._working_copy import scratch
 from saga_overlay._working_copy.checkout import Checkout, Difference, Item, no_room
-from saga_overlay.backend import Entry, Kind
+from saga_overlay.backend import LEAVES, Entry, Kind
 
 #: A database keeps part of its content beside its file. For SQLite and DuckDB: where the file has
 #: its mark, the mark, and what is added to its name.
@@ -83,10 +84,19 @@ class WorkingCopy:
             for path, item in given.items()
             if path not in difference.now or difference.now[path].kind is not item.kind
         ]
-        self._check_undisturbed(changes.staged, [*gone, *difference.written])
+        links = {
+            path: item.link
+            for path, item in difference.now.items()
+            if item.link is not None and item != given.get(path)
+        }
+        if links and not changes.backend.capabilities.links:
+            raise lacks_links(changes.backend.location)
+        self._check_undisturbed(changes.staged, [*gone, *difference.written, *links])
         with changes.all_or_nothing() as staged:
             self._stage_removals(staged, gone, difference.renamed)
             self._stage_writes(staged, difference)
+            for path, target in links.items():
+                staged.symlink(path, target)
             self._stage_empty_directories(staged, difference.now, gone)
             for path, item in difference.now.items():
                 if item.kind is Kind.DIRECTORY and self._checkout.is_closed(item):
@@ -111,11 +121,12 @@ class WorkingCopy:
         kind = await self._changes.kind(top) if top else Kind.DIRECTORY
         if kind is Kind.FILE:
             raise InvalidInputError(f"{top!r} is a file; use stage_file, or delete it first")
-        if kind is Kind.OTHER:
+        if kind in (Kind.LINK, Kind.OTHER):
             raise not_a_file(top, kind)
         self._existed = kind is Kind.DIRECTORY
         files, directories = [], {top}
-        for path, kind in (await self._changes.listing(top)).items():
+        listing = await self._changes.listing(top)
+        for path, kind in listing.items():
             above = [parent for parent in ancestors(path) if is_within(parent, top)]
             directories.update(above)
             if kind is Kind.FILE:
@@ -124,14 +135,19 @@ class WorkingCopy:
                 directories.add(check_path(path))
             elif kind is Kind.SKIPPED:
                 self._occupied.update(above)
-            else:
+            elif kind is not Kind.LINK:
                 raise not_a_file(path, kind)
+        links = await self._changes.link_targets(listing)
         self._note([top, *self._changes.staged.below(top)])
         if self._replace:
             self._checkout.given |= dict.fromkeys(directories, Item(Kind.DIRECTORY))
             self._checkout.given |= dict.fromkeys(files, Item(Kind.FILE))
-            files, directories = [], {top}
+            self._checkout.given |= dict.fromkeys(map(check_path, links), Item(Kind.LINK))
+            files, directories, links = [], {top}, {}
+        _check_inside(top, links)
         await self._copy(files, sorted(directories))
+        if links:
+            await io(lambda: self._checkout.add_links(links), on_interrupt=self._monitor.stop)
 
     async def _fill_files(self, paths: list[str]) -> None:
         present = await self._present(paths)
@@ -267,7 +283,7 @@ class WorkingCopy:
     def _stage_removals(self, staged: Staged, gone: list[str], renamed: dict[str, str]) -> None:
         targets = {source: path for path, source in renamed.items()}
         for path in sorted(gone):
-            if self._checkout.given[path].kind is Kind.FILE:
+            if self._checkout.given[path].kind in LEAVES:
                 staged.put(path, None)
         for path in sorted(gone):
             is_there = path and (self._existed or path != self._top) and path not in self._occupied
@@ -304,6 +320,20 @@ class WorkingCopy:
                 old = self._checkout.given.get(path)
                 if old is None or old.kind is not Kind.DIRECTORY or path in emptied:
                     staged.make_directory(path, like=path)
+
+
+def _check_inside(top: str, links: dict[str, str]) -> None:
+    """Through any other link, code that works on the copy would change real files."""
+    inner = {path[len(top) :].lstrip("/"): target for path, target in links.items()}
+    for path in inner:
+        try:
+            follow(path, inner.get)
+        except StrayLinkError as error:
+            why = error.why.replace("the root", "that directory")
+            raise InvalidInputError(
+                f"cannot copy {top or '.'!r}: the symbolic link {join(top, error.link)!r} {why}; "
+                "stage a directory that holds both ends, or pass replace=True"
+            ) from None
 
 
 def _is_same(old: StagedFile | None, new: StagedFile | None) -> bool:

@@ -22,6 +22,7 @@ from saga_overlay._model.errors import (
     SagaError,
     StorageError,
     UnsupportedError,
+    link_in_path,
     redact,
 )
 from saga_overlay._model.limits import JOURNAL_BYTES, PATH_DEPTH
@@ -44,6 +45,7 @@ from saga_overlay.backend._pools import Pools
 from saga_overlay.backend._session import Session
 from saga_overlay.backend._temporary import temporary_file
 from saga_overlay.backend._values import (
+    LEAVES,
     MISSING,
     Action,
     Archive,
@@ -60,12 +62,14 @@ from saga_overlay.backend._values import (
     Staging,
     Tick,
     Verdict,
+    link_entry,
     no_tick,
     waves,
 )
 
 __all__ = [
     "JOURNAL_BYTES",
+    "LEAVES",
     "MISSING",
     "PATH_DEPTH",
     "STATE_DIRECTORY",
@@ -116,6 +120,8 @@ __all__ = [
     "is_reserved",
     "is_valid",
     "is_within",
+    "link_entry",
+    "link_in_path",
     "local_location",
     "no_tick",
     "one_level",

@@ -115,6 +115,7 @@ class Backend(abc.ABC):
     ) -> dict[str, Entry]:
         """The state of each path. A path below a file is missing; a failure is never "missing".
 
+        A path below a link is missing too, and its entry says which link it is ``behind``.
         An entry of ``known`` may be returned, to save hashing, if it is certainly still true.
         """
 
@@ -146,6 +147,7 @@ class Backend(abc.ABC):
         """Everything below a directory, except the root's state directory.
 
         What ``skip`` picks, and any nested state directory, is ``SKIPPED`` and not entered.
+        A prefix that is a link or is behind one raises :func:`link_in_path`, as in :meth:`open`.
         """
 
     @abc.abstractmethod

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from saga_overlay._model.results import Kept
 from saga_overlay.backend._values import (
     Archive,
+    Entry,
     Observation,
     Operation,
     Staging,
@@ -45,6 +46,14 @@ class Session(abc.ABC):
     @abc.abstractmethod
     def open_slot(self, slot: int) -> BinaryIO:
         """A seekable reader for what was written to a slot."""
+
+    def move_to_slot(self, slot: int, source: str, seen: Entry, target: str) -> Entry | None:
+        """Let a stored file stand for a slot's content, so that moving it does not copy it.
+
+        Returns the file's entry, which needs no digest. After ``None`` the engine makes a copy.
+        The file keeps its name: the same batch has an operation that removes or replaces that.
+        """
+        return None
 
     @abc.abstractmethod
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,14 +29,20 @@ def no_tick(done: int = 1, /) -> None:
 
 
 class Kind(enum.StrEnum):
-    """What is at a path. ``OTHER`` is anything that the library will not touch, such as a link."""
+    """What is at a path. ``OTHER`` is anything that the library will not touch, such as a FIFO."""
 
     MISSING = "missing"
     FILE = "file"
     DIRECTORY = "directory"
+    #: A symbolic link, in a storage that reports ``links``. In any other it is ``OTHER``.
+    LINK = "link"
     OTHER = "other"
     #: Only in a scan: something that was passed over.
     SKIPPED = "skipped"
+
+
+#: What is created, replaced and deleted as a whole.
+LEAVES: Final = (Kind.FILE, Kind.LINK)
 
 
 #: The bit of a file in a storage that keeps one without a mode. Other tools leave it unmarked.
@@ -55,9 +62,23 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     shared: bool = False
     #: In place of a mode. Without a digest it may be left out.
     executable: Executable | None = None
+    #: A link's target.
+    link: str | None = None
+    #: The parent that is a link. Nothing is looked up through that.
+    behind: str | None = None
+    #: In an operation, for a file that moves as itself: its other path. It may have no digest.
+    moved: str | None = None
 
 
 MISSING: Final = Entry(kind=Kind.MISSING)
+
+
+def link_entry(target: str) -> Entry:
+    """Its digest is a SHA3-256, so that no link hashes like a file."""
+    data = target.encode()
+    return Entry(
+        kind=Kind.LINK, size=len(data), sha256=hashlib.sha3_256(data).hexdigest(), link=target
+    )
 
 
 class Action(enum.StrEnum):
@@ -99,7 +120,7 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
     """An operation to prepare, with its content and the wishes for its metadata."""
 
     operation: Operation
-    #: The content, unless it was written to the slot already.
+    #: The content, unless it is in the slot already. A link has none.
     data: bytes | None = None
     #: The stored file or directory whose metadata the new one takes, if any.
     like: str | None = None

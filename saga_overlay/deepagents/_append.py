@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from saga_overlay._commit.coordinator import Coordinator
-from saga_overlay._model.errors import ConflictError, SagaError
+from saga_overlay._model.errors import ConflictError, InvalidInputError, SagaError
 from saga_overlay._model.paths import is_valid
 from saga_overlay._runtime.interrupts import Shield, as_saga_error
 from saga_overlay.deepagents._handle import StoreHandle
@@ -55,7 +55,8 @@ class Append:
                 self._handle.lent.release()
             if self._coordinator.result is not None:
                 return
-        if error is not None:
+        # This way follows no link, and the other says what is wrong if it is more than that.
+        if error is not None and not isinstance(error, InvalidInputError):
             if not (isinstance(error, ConflictError) and error.retryable and terms.retries):
                 raise error
             terms.retries -= 1

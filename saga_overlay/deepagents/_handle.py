@@ -72,7 +72,10 @@ class StoreHandle:
             target = target._inner
         if (path := local_path(target)) is not None:
             target = path.expanduser().absolute()  # A forked child opens it again.
-        self._target, self._options, self._terms = target, options, terms
+        # As deepagents' own backend does.
+        self._follows = options.get("follow_links", True)
+        self._options: StoreOptions = {**options, "follow_links": self._follows}
+        self._target, self._terms = target, terms
         self._artifacts: set[tuple[str, str]] = set()
         self._pid = os.getpid()
         self._opening = asyncio.Lock()
@@ -123,23 +126,25 @@ class StoreHandle:
         if not store._read_only:
             timeout = self._terms.wait_timeout
             base = RecoveringBase(id, store._context.recoverer, base.monitor, timeout)
-        return ChangeSet(base) if scope is None else scope.changes.fork(base)
+        return ChangeSet(base, follows=self._follows) if scope is None else scope.changes.fork(base)
 
     def new_scope(self) -> Scope:
         """A scope inside the caller's. Any thread may call it."""
-        return Scope(scopes.get().get(self), Base(self._backend, Monitor("")))
+        return Scope(
+            scopes.get().get(self), Base(self._backend, Monitor("")), follows=self._follows
+        )
 
     async def spell(self, path: str, *, new: bool = False) -> str:
         """The one spelling that the caller's scopes have for a path."""
         inside = open_scopes(scopes.get().get(self))
         return await inside[0].changes.spell(path, new=new) if inside else path
 
-    async def read(self, view: View, path: str) -> bytes | Kind:
-        """Content for the caller, whose later changes may then depend on it."""
+    async def read(self, view: View, name: str, path: str) -> bytes | Kind:
+        """The content at ``path``, which ``name`` leads to. Later changes may depend on it."""
         found = await view.content(path)
         inside = open_scopes(scopes.get().get(self))
         if inside and path and not self.is_artifact(path):
-            call = Call(Read(path), digest_of(found), current_task())
+            call = Call(Read(name), digest_of(found), current_task())
             for scope in inside:
                 scope.calls.append(call)
                 if scope.changes.staged.decides(path):

@@ -19,7 +19,7 @@ from deepagents.backends.protocol import (
 )
 
 from saga_overlay._agents import listings
-from saga_overlay._agents.paths import not_regular, os_error, resolve
+from saga_overlay._agents.paths import SPECIAL, not_regular, os_error, resolve
 from saga_overlay._agents.text import with_line_feeds
 from saga_overlay._agents.view import Budget, Info
 from saga_overlay.backend import Kind
@@ -64,12 +64,13 @@ async def glob(handle: StoreHandle, pattern: str, given: str | None) -> GlobResu
 
 async def read(handle: StoreHandle, given: str, offset: int, limit: int) -> ReadResult:
     try:
-        path, view = await handle.spell(resolve(given)), await handle.view()
+        name, view = await handle.spell(resolve(given)), await handle.view()
+        path = await view.locate(name, new=False)
         medium, most = utils._get_backend_read_file_type(given), utils.MAX_VIDEO_INPUT_BYTES
         if medium == "video" and (await view.info(path)).size > most:
             return ReadResult(error=f"Video file exceeds maximum input size of {most} bytes")
-        if isinstance(found := await handle.read(view, path), Kind):
-            raise not_regular(path) if found is Kind.OTHER else FileNotFoundError(path)
+        if isinstance(found := await handle.read(view, name, path), Kind):
+            raise not_regular(path) if found in SPECIAL else FileNotFoundError(path)
         if medium != "text":
             encoded = base64.standard_b64encode(found).decode()
             return ReadResult(file_data=FileData(content=encoded, encoding="base64"))
@@ -93,8 +94,9 @@ async def download(handle: StoreHandle, givens: list[str]) -> list[FileDownloadR
         except FAILURES as error:
             outcomes[given] = error
 
-    async def fetch(path: str) -> bytes | OSError:
-        if not isinstance(found := await handle.read(view, path), Kind):
+    async def fetch(name: str) -> bytes | OSError:
+        path = await view.locate(name, new=False)
+        if not isinstance(found := await handle.read(view, name, path), Kind):
             return found
         if found is not Kind.MISSING:
             return os_error(errno.EISDIR, path) if found is Kind.DIRECTORY else not_regular(path)

@@ -44,6 +44,11 @@ def admit(bridge: Bridge, target: Any) -> Any:
     return target
 
 
+def admit_source(source: Any) -> Any:
+    """Only a store's backend is read, and that belongs to no event loop."""
+    return source._inner if isinstance(source, Blocking) else source
+
+
 def admit_each(bridge: Bridge, stores: Any) -> Any:
     """What is not a collection is left for the async call to refuse."""
     if isinstance(stores, str | bytes) or not isinstance(stores, Iterable):

@@ -36,7 +36,15 @@ from saga_overlay._model.results import (
 )
 from saga_overlay._model.steps import Step
 from saga_overlay.sync import _by_hand
-from saga_overlay.sync._arguments import Blocking, Data, admit, admit_each, bridge_for, iterate
+from saga_overlay.sync._arguments import (
+    Blocking,
+    Data,
+    admit,
+    admit_each,
+    admit_source,
+    bridge_for,
+    iterate,
+)
 from saga_overlay.sync._streams import Reader, Writer
 
 _T = TypeVar("_T")
@@ -63,12 +71,27 @@ class _Files(Blocking[_F]):
         return self._bridge.call(self._inner.stat, path)
 
     def exists(self, path: PathArg) -> bool:
-        """Whether there is a file or a directory at a path."""
+        """Whether there is a file, a directory or a link at a path."""
         return self._bridge.call(self._inner.exists, path)
 
-    def list(self, prefix: PathArg = "") -> _Paths:
-        """The regular files below a directory, sorted, and relative to the root."""
-        return self._bridge.call(self._inner.list, prefix)
+    def list(self, prefix: PathArg = "", *, links: bool = False) -> _Paths:
+        """The regular files below a directory, sorted, and relative to the root.
+
+        With ``links``, the symbolic links too. The listing never goes through one.
+        """
+        return self._bridge.call(self._inner.list, prefix, links=links)
+
+    def readlink(self, path: PathArg) -> str:
+        """A symbolic link's target."""
+        return self._bridge.call(self._inner.readlink, path)
+
+    def symlink(self, path: PathArg, target: PathArg) -> None:
+        """Make a symbolic link, in place of any file or link. Its target may be any text."""
+        self._bridge.call(self._inner.symlink, path, target)
+
+    def mkdir(self, path: PathArg) -> None:
+        """Make a directory and its parents, unless it is there. Object stores have none to make."""
+        self._bridge.call(self._inner.mkdir, path)
 
     def write(
         self, path: PathArg, data: Data, *, expect: Expect = None, mode: int | None = None
@@ -88,13 +111,13 @@ class _Files(Blocking[_F]):
         recursive: bool = False,
         missing_ok: bool = False,
     ) -> None:
-        """Delete a file, or with ``recursive`` a directory and all that is in it."""
+        """Delete a file or a link, or with ``recursive`` a directory and all that is in it."""
         self._bridge.call(
             self._inner.delete, path, expect=expect, recursive=recursive, missing_ok=missing_ok
         )
 
     def move(self, src: PathArg, dst: PathArg, *, overwrite: bool = False) -> None:
-        """Move a file with its metadata, or a directory to a new name."""
+        """Move a file with its metadata, a link, or a directory to a new name."""
         self._bridge.call(self._inner.move, src, dst, overwrite=overwrite)
 
     @overload
@@ -125,7 +148,7 @@ class _Files(Blocking[_F]):
 
     def apply_overlay(self, source: Source, **options: Unpack[OverlayOptions]) -> str:
         """Stage the files of a source that differ from the store's. Returns the source's digest."""
-        return self._bridge.call(self._inner.apply_overlay, source, **options)
+        return self._bridge.call(self._inner.apply_overlay, admit_source(source), **options)
 
 
 @final
@@ -268,9 +291,12 @@ class Store(Blocking[so.Store], OpenTarget):
         """A file's size and SHA-256, outside any transaction."""
         return self._bridge.call(self._inner.stat, path)
 
-    def list(self, prefix: PathArg = "") -> _Paths:
-        """The regular files below a directory, sorted, and relative to the root."""
-        return self._bridge.call(self._inner.list, prefix)
+    def list(self, prefix: PathArg = "", *, links: bool = False) -> _Paths:
+        """The regular files below a directory, sorted, and relative to the root.
+
+        With ``links``, the symbolic links too. The listing never goes through one.
+        """
+        return self._bridge.call(self._inner.list, prefix, links=links)
 
     def snapshot(self, prefix: PathArg = "", *, wait_timeout: float = 60.0) -> Mapping[str, bytes]:
         """The files below a directory in one committed state, never a mix. It only reads."""
@@ -285,17 +311,20 @@ class Store(Blocking[so.Store], OpenTarget):
         id: str,
         *,
         stores: Iterable[Target] = (),
+        alone: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> Commit:
         """Change back what a transaction in the history did, unless its files have changed since.
 
         The undo is an undoable transaction of its own. ``stores`` are the others that it changed.
+        With ``alone``, those that are not named keep the change.
         """
         return self._bridge.call(
             self._inner.undo,
             id,
             stores=admit_each(self._bridge, stores),
+            alone=alone,
             wait_timeout=wait_timeout,
             on_event=on_event,
         )
@@ -353,12 +382,14 @@ def open_store(
     create: bool = True,
     read_only: bool = False,
     durable: bool = True,
+    follow_links: bool = False,
     lease: float = 15.0,
 ) -> Iterator[Store]:
     """Open a root. ``require`` names capabilities that must hold.
 
     ``durable=False`` skips the flushes: still safe from ``kill -9``, but not from a power cut. A
-    ``Backend`` or ``Store`` is used as it was opened, and is left open.
+    ``Backend`` or ``Store`` is used as it was opened, and is left open. With ``follow_links`` a
+    path may pass through, or end in, symbolic links that stay inside the root.
     """
     with (
         bridge_for(target) as bridge,
@@ -371,6 +402,7 @@ def open_store(
                 create=create,
                 read_only=read_only,
                 durable=durable,
+                follow_links=follow_links,
                 lease=lease,
             )
         ) as entered,
@@ -424,7 +456,7 @@ def apply_overlay(
     with bridge_for(target) as bridge:
         return bridge.call(
             so.apply_overlay,
-            source,
+            admit_source(source),
             admit(bridge, target),
             label=label,
             undoable=undoable,
@@ -450,7 +482,7 @@ def plan_overlay(
     with bridge_for(target) as bridge:
         return bridge.call(
             so.plan_overlay,
-            source,
+            admit_source(source),
             admit(bridge, target),
             git_ref=git_ref,
             storage_options=storage_options,
@@ -462,9 +494,9 @@ def plan_overlay(
 def overlay_digest(
     source: Source, *, on_event: OnEvent = None, **options: Unpack[SourceOptions]
 ) -> str:
-    """One SHA-256 over the paths and contents of a source's files."""
+    """One SHA-256 over the paths and contents of a source's files and links."""
     with bridge_for() as bridge:
-        return bridge.call(so.overlay_digest, source, on_event=on_event, **options)
+        return bridge.call(so.overlay_digest, admit_source(source), on_event=on_event, **options)
 
 
 def freeze_overlay(
@@ -476,4 +508,6 @@ def freeze_overlay(
 ) -> str:
     """Copy a source to a new read-only folder, whole or not at all. Returns the digest."""
     with bridge_for() as bridge:
-        return bridge.call(so.freeze_overlay, source, destination, on_event=on_event, **options)
+        return bridge.call(
+            so.freeze_overlay, admit_source(source), destination, on_event=on_event, **options
+        )

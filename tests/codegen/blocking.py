@@ -30,6 +30,7 @@ CONVERSIONS = {
     "Target": "admit({bridge}, {name})",
     "Targets": "admit({bridge}, {name})",
     "Iterable[Target]": "admit_each({bridge}, {name})",
+    "Source": "admit_source({name})",
     "Data": "iterate({name})",
 }
 HEADER = '''"""Generated from the async API by ``python -m tests.codegen.blocking``. Do not edit."""
@@ -46,6 +47,7 @@ from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.targets import OpenTarget
 from saga_overlay.sync import _by_hand
 from saga_overlay.sync._arguments import Blocking, Data, admit, admit_each, bridge_for, iterate
+from saga_overlay.sync._arguments import admit_source
 from saga_overlay.sync._streams import Reader, Writer
 {imports}
 

@@ -29,9 +29,13 @@ def exactly(root):
             mode = path.lstat().st_mode
             found[os.path.relpath(path, root)] = (
                 mode,
-                path.read_bytes() if stat.S_ISREG(mode) else None,
+                path.read_bytes() if stat.S_ISREG(mode) else _target(path),
             )
     return found
+
+
+def _target(path):
+    return os.fsencode(os.readlink(path)) if path.is_symlink() else None
 
 
 class Disk:

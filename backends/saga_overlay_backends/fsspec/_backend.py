@@ -58,7 +58,7 @@ class FsspecBackend(Backend):
         self._reader = Reader(remote)
         self._watch = Watch(remote, options.lease, read_only=options.read_only)
         self._neighbourhood = Neighbourhood(remote, self._reader.listings)
-        self.capabilities = Capabilities()
+        self.capabilities = Capabilities(directories=remote.driver.directories)
         if not options.create:
             self._require_root()
         if not options.read_only:
@@ -253,6 +253,7 @@ class FsspecBackend(Backend):
             conditional_delete=features.deletes,
             native_append=features.joins,
             durable=remote.driver.versioned,
+            directories=remote.driver.directories,
         )
         if not self.capabilities.conditional_write and remote.driver.server not in _warned:
             _warned.add(remote.driver.server)

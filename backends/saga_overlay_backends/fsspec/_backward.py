@@ -91,7 +91,8 @@ class Backward:
         slots = {op.slot for op in idle if bases[op.slot] or not self._leaves_nonce(op)}
         if not slots <= listed:
             self._state.put(key, self._state.wrap(key, msgspec.json.encode(sorted(slots | listed))))
-        backups = {self._state.backup(base.name) for base in bases.values() if base}
+        needed = [*bases.values(), *(Memo.of(op).source for op in idle)]
+        backups = {self._state.backup(saved.name) for saved in needed if saved}
         return backups | {key} if slots else backups
 
     def observe_late(self, operation: Operation) -> Observation:

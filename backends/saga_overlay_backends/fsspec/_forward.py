@@ -48,6 +48,8 @@ class Forward:
         self._batches = itertools.count(first)
         self._sends: dict[int, Send] = {}
         self._origins: dict[str, Saved | None] = {}
+        #: The files that this batch moves, each with its backup.
+        self._leaving: dict[str, tuple[Seen, Saved]] = {}
         self._made: set[str] = set()
         self._directories: set[str] = set()
         #: The operation that the latest request published, if it was alone.
@@ -59,6 +61,9 @@ class Forward:
         self._writer.wait_for_quiet()
         self._writer.ticked_at = None
         self._check_trades([item.operation for item in batch])
+        leaving = [item.operation for item in batch if item.operation.before.moved]
+        saved = self._remote.each(lambda operation: self._save(operation, tick), leaving)
+        self._leaving = {op.path: pair for op, pair in zip(leaving, saved, strict=True)}
         prepared = self._remote.each(lambda item: self._prepare(item, number, tick), batch)
         self.remember(prepared)
         return prepared
@@ -147,15 +152,18 @@ class Forward:
         else:
             self._modes.check_writable(item)
             if operation.before.kind is Kind.FILE:
-                base = self._base(operation)
-                saved = self._judge.backups.add(path, operation.slot, base, tick)
+                base, saved = self._leaving.get(path) or self._save(operation, tick)
                 memo = Memo(batch=batch, base=saved)
             memo = replace(memo, origin=self._origins.get(path))
         was_marked = is_marked(base and base.stat.attributes)
         if operation.after.kind is Kind.FILE:
-            content: Content = (
-                self._spool.slots[operation.slot] if item.data is None else [item.data]
-            )
+            if (source := operation.after.moved) is not None:
+                # From its backup, since the same batch may replace the file itself first.
+                memo = replace(memo, source=self._leaving[source][1])
+                if (content := self._judge.backups.content(self._leaving[source][1])) is None:
+                    raise ConflictError(ConflictReason.DRIFT, [source])
+            else:
+                content = self._spool.slots[operation.slot] if item.data is None else [item.data]
             attributes = self._attributes(item, base, content, batch)
             if operation.action is Action.APPEND and base is not None:
                 start = Stored(self._remote, path, base.stat)
@@ -170,6 +178,10 @@ class Forward:
             self._writer.outlast_tick()
         tick()
         return replace(operation, memo=memo.encode())
+
+    def _save(self, operation: Operation, tick: Tick) -> tuple[Seen, Saved]:
+        base = self._base(operation)
+        return base, self._judge.backups.add(operation.path, operation.slot, base, tick)
 
     def _base(self, operation: Operation) -> Seen:
         before = operation.before
@@ -201,9 +213,11 @@ class Forward:
             old = Attributes(headers={"content-type": kind} if kind and not encoding else {})
         headers = dict(old.headers)
         # That of an append could be had only by a download.
-        if headers.pop("content-md5", None) and operation.action is not Action.APPEND:
+        rewritten = operation.action is not Action.APPEND and operation.after.moved is None
+        had_md5 = operation.after.moved is None and headers.pop("content-md5", "")
+        if had_md5 and rewritten:
             headers["content-md5"] = md5_of(content)
-        packed = headers.get("content-encoding") == "gzip" and operation.action is not Action.APPEND
+        packed = headers.get("content-encoding") == "gzip" and rewritten
         # Over plain content it would make the file unreadable to every HTTP client.
         if packed and cut(content, 0, 2) != b"\x1f\x8b":
             del headers["content-encoding"]

@@ -61,7 +61,9 @@ class Judge:
             return False
         if start:
             return Stored(remote, operation.path, stat).sha256(start) == after.sha256
-        return self.digest(operation.path, seen) == after.sha256
+        source = None if after.sha256 else Memo.of(operation).source
+        wanted = self.backups.sha256(source) if source else after.sha256
+        return self.digest(operation.path, seen) == wanted
 
     def is_saved(self, path: str, saved: Saved | None, seen: Seen | None) -> bool:
         """Whether an object has the content of a displaced version. ``None`` stands for no file."""

@@ -40,6 +40,8 @@ class Memo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     base: Saved | None = None
     #: The base of the path's first operation, if this is a later one.
     origin: Saved | None = None
+    #: If it writes a moved file that has no digest: the backup of that file.
+    source: Saved | None = None
     #: It removes a directory that the transaction itself made.
     made: bool = False
 

@@ -12,6 +12,7 @@ from typing import BinaryIO, Final
 from saga_overlay.backend import (
     STATE_DIRECTORY,
     Archive,
+    Entry,
     JournalError,
     Kept,
     Observation,
@@ -33,7 +34,7 @@ from saga_overlay_backends.fsspec._life import Change, Role, Stage, after
 from saga_overlay_backends.fsspec._marks import Marker
 from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader
-from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
+from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import (
     ARTIFACTS,
@@ -130,6 +131,10 @@ class RemoteSession(Session):
 
     def open_slot(self, slot: int) -> BinaryIO:
         return self._spool.reader(slot)
+
+    def move_to_slot(self, slot: int, source: str, seen: Entry, target: str) -> Entry | None:
+        """A small file comes through this process anyway, for its backup."""
+        return seen if seen.size > SMALL and seen.version and self._remote.features.joins else None
 
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
         self._ensure()

@@ -26,6 +26,7 @@ from saga_overlay_backends.fsspec._content import Content, Stored, cut, size_of
 from saga_overlay_backends.fsspec._displaced import Displaced
 from saga_overlay_backends.fsspec._drivers import wire
 from saga_overlay_backends.fsspec._remote import (
+    SMALL,
     Fence,
     RejectedError,
     UnmetError,
@@ -193,7 +194,8 @@ class Writer:
         return (
             isinstance(first, Stored)
             and self.remote.features.joins
-            and len(first) >= self.remote.driver.joinable
+            # The least size of a part does not hold for the last one.
+            and len(first) >= (self.remote.driver.joinable if len(content) > 1 else SMALL + 1)
         )
 
     def _upload(self, key: str, content: Content, attributes: Attributes, tick: Tick) -> Upload:

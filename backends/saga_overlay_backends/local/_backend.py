@@ -62,7 +62,7 @@ from saga_overlay_backends.local._space import (
 )
 from saga_overlay_backends.local._state import save, store_ids
 from saga_overlay_backends.local._system import Place, opened
-from saga_overlay_backends.local._tree import Explained, PinnedTree, Tree, failure
+from saga_overlay_backends.local._tree import Explained, LinkInPathError, PinnedTree, Tree, failure
 
 #: On NFS, a file that another client deletes while it is open here is stale.
 _GONE: Final = (errno.ENOENT, errno.ESTALE)
@@ -96,7 +96,7 @@ class LocalBackend(Backend):
         self._durable = durable
         self._read_only = read_only
         self._renames = Renames(durable)
-        self.capabilities = Capabilities()
+        self.capabilities = Capabilities(links=True, directories=True)
         self._neighbourhood = Neighbourhood(self._root.path)
         self._fold: folding.Fold | None = None
         #: The journals that it has created, so that it need not read those that it still holds.
@@ -104,7 +104,8 @@ class LocalBackend(Backend):
         if read_only:
             self._guess_folding()
             return
-        self.capabilities = Capabilities(
+        self.capabilities = replace(
+            self.capabilities,
             atomic_write=True,
             conditional_write=True,
             conditional_delete=True,
@@ -151,17 +152,17 @@ class LocalBackend(Backend):
         found, lean = dict[str, Entry](), digest and self._read_only
         last: str | None = None
         directory: int | None = None
+        absent = MISSING
         with self._tree() as tree:
             for path in paths:
                 parent, _, name = path.rpartition("/")
                 try:
                     if parent != last:
-                        place = None if found.get(parent) is MISSING else tree.find(path)
-                        last, directory = parent, None if place is None else place.directory
+                        last, (directory, absent) = parent, _parent_of(tree, path, found)
                     if directory is not None and self._root.volume.remote:
                         system.refresh(Place(directory, name))
                     if directory is None:
-                        found[path] = MISSING
+                        found[path] = absent
                     elif lean and (entry := entries.digest_only(directory, name)):
                         found[path] = entry
                     else:
@@ -179,7 +180,7 @@ class LocalBackend(Backend):
 
     def open(self, path: str) -> BinaryIO | Kind:
         with Explained("read", path), self._tree() as tree:
-            place = tree.find(path)
+            place = tree.reach(path)
             status = place.stat() if place else None
             if place is None or status is None:
                 return Kind.MISSING
@@ -199,7 +200,9 @@ class LocalBackend(Backend):
             folder, name = slot_name(id, operation.slot)
             with subdirectory(state, folder or ".", create=False) as directory:
                 slot = Place(directory, name)
-                return (held(slot) if where == "link" else slot).open()
+                if (place := held(slot) if where == "link" else slot).read_link() is not None:
+                    raise FileNotFoundError
+                return place.open()
 
         with self._state() as state:
             if state is None:
@@ -210,7 +213,9 @@ class LocalBackend(Backend):
                     contextlib.ExitStack() as stack,
                 ):
                     stack.callback(os.close, descriptor := find(state, where))
-                    if entries.is_content(descriptor, operation.before):
+                    # The history's copy of a moved file has another inode, and perhaps no digest.
+                    is_copy = where == "history" and operation.before.moved is not None
+                    if is_copy or entries.is_content(descriptor, operation.before):
                         stack.pop_all()
                         return open(descriptor, "rb")
         return None
@@ -376,6 +381,8 @@ class LocalBackend(Backend):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         try:
             self._fold = folding.probe(Place(state, f"{id}.3"))
+            links = _can_link(Place(state, f"{id}.4"))
+            self.capabilities = replace(self.capabilities, links=links)
             with opened(Place(state, f"{id}.journal")) as journal:
                 self._root.coarse = marks.are_needed(journal)
         finally:
@@ -451,11 +458,33 @@ class LocalBackend(Backend):
                     os.close(state)
 
 
+def _can_link(place: Place) -> bool:
+    try:
+        place.symlink("probe")
+    except OSError as error:
+        if error.errno not in {*system.UNSUPPORTED, errno.EPERM}:
+            raise
+        return False
+    place.unlink()
+    return True
+
+
 def _open_neighbour(root: str, writing: bool) -> Backend:
     try:
         return LocalBackend(root, create=False, read_only=not writing)
     except InvalidInputError:
         raise NotFoundError(f"the store {root!r} has just been replaced") from None
+
+
+def _parent_of(tree: Tree, path: str, found: Mapping[str, Entry]) -> tuple[int | None, Entry]:
+    """The directory that holds a path. If there is none, the entry of all that would be in it."""
+    if (above := found.get(path.rpartition("/")[0])) is not None and above.kind is Kind.MISSING:
+        return None, above
+    try:
+        place = tree.reach(path)
+    except LinkInPathError as error:
+        return None, Entry(kind=Kind.MISSING, behind=error.link)
+    return None if place is None else place.directory, MISSING
 
 
 def _claimant(state: int, id: str, endings: list[str]) -> Claimant | None:

@@ -5,12 +5,12 @@ import hashlib
 import os
 
 from saga_overlay.backend import (
+    LEAVES,
     MISSING,
     Action,
     ConflictError,
     ConflictReason,
     Entry,
-    InvalidInputError,
     Kind,
     Observation,
     Operation,
@@ -28,16 +28,14 @@ from saga_overlay_backends.local._metadata import log
 from saga_overlay_backends.local._renames import complete_swap
 from saga_overlay_backends.local._space import held
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
-from saga_overlay_backends.local._tree import identity
+from saga_overlay_backends.local._tree import LinkInPathError, identity
 from saga_overlay_backends.local._version import Version, signature
-
-_UNREACHABLE = Entry(kind=Kind.OTHER)
 
 
 def observe(disk: Disk, operation: Operation) -> Observation:
     action, path = operation.action, operation.path
     if disk.never_tried(operation):
-        return Observation(landed=False, staged=operation.after.kind is Kind.FILE)
+        return Observation(landed=False, staged=operation.after.kind in LEAVES)
     if disk.recovering:
         # An earlier recoverer may have undone it and died before the flush.
         _will_change(disk, operation)
@@ -61,10 +59,10 @@ def observe(disk: Disk, operation: Operation) -> Observation:
         return _displaced(disk, operation, ours, current, found)
     if action is Action.REPLACE and not _was_swapped(disk, operation, found):
         # A torn exchange that had no spare leaves the new file twice.
-        torn = found.kind is Kind.FILE and disk.recovering and not disk.copied
+        torn = found.kind in LEAVES and disk.recovering and not disk.copied
         if torn and entries.same_inode(found, _current(disk, path, digest=False)):
             return Observation(landed=True, ours=True, current=found, staged=True)
-        return Observation(landed=False, staged=found.kind is Kind.FILE)
+        return Observation(landed=False, staged=found.kind in LEAVES)
     current = _current(disk, path)
     ours = _is(disk, current, operation.after, operation.before)
     if action is Action.REPLACE:
@@ -75,7 +73,7 @@ def observe(disk: Disk, operation: Operation) -> Observation:
         # Created by a link, with the slot's own name not yet removed.
         maybe_linked = disk.copied and not disk.renames.refuses_to_replace
         landed = ours and (entries.same_inode(found, current) or maybe_linked)
-    return Observation(landed=landed, ours=ours, current=current, staged=found.kind is Kind.FILE)
+    return Observation(landed=landed, ours=ours, current=current, staged=found.kind in LEAVES)
 
 
 def revert(disk: Disk, operation: Operation) -> None:
@@ -148,6 +146,8 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
     status = slot.stat() if committed and not disk.recovering else None
     if status is not None and Version.of(operation.before).signature == signature(status):
         return False
+    if _is_moved_elsewhere(disk, operation, slot, committed=committed):
+        return False
     found = entries.describe(slot)
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:
@@ -162,10 +162,20 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
     return found.kind is not Kind.MISSING and not journaled and _is_sealed(disk, operation)
 
 
+def _is_moved_elsewhere(disk: Disk, operation: Operation, slot: Place, *, committed: bool) -> bool:
+    """Whether a slot is just another name of a moved file, whatever has been written to that."""
+    before, after = operation.before, operation.after
+    if disk.copied or not (before.moved or after.moved) or (status := slot.stat()) is None:
+        return False
+    if committed:
+        return entries.is_moved_file(status, before)
+    return entries.is_moved_file(status, after) and status.st_nlink > 1
+
+
 def _displaced(
     disk: Disk, operation: Operation, ours: bool, current: Entry, backup: Entry
 ) -> Observation:
-    damaged = operation.before.kind is Kind.FILE and _is_damaged(disk, operation, backup)
+    damaged = operation.before.kind in LEAVES and _is_damaged(disk, operation, backup)
     return Observation(landed=True, ours=ours, current=current, backup=backup, damaged=damaged)
 
 
@@ -175,9 +185,12 @@ def _is_damaged(disk: Disk, operation: Operation, backup: Entry) -> bool:
     An overwrite through an open descriptor cannot be told from damage, so a person must look.
     """
     base = operation.before
-    intact = backup.kind is Kind.MISSING or backup.sha256 == base.sha256
-    if intact or operation.slot in disk.swapped_out:
+    intact = backup.kind is Kind.MISSING or (base.sha256 and backup.sha256 == base.sha256)
+    is_itself = base.moved is not None and _is(disk, backup, base, operation.after)
+    if intact or is_itself or operation.slot in disk.swapped_out:
         return False
+    if Kind.LINK in (base.kind, backup.kind):
+        return True
     if backup.kind is not Kind.FILE or backup.size < base.size:
         return True
     digest = hashlib.sha256()
@@ -192,6 +205,8 @@ def _ready_backup(disk: Disk, operation: Operation, *, replaces_ours: bool = Tru
     disk.before_naming(operation.path)
     spares.ensure(disk, operation)
     alike = replaces_ours and operation.before.sha256 == operation.after.sha256
+    if operation.before.moved is not None:
+        alike = operation.action is Action.DELETE  # As with mv, it keeps its time.
     if operation.before.kind is Kind.FILE and (operation.slot in disk.swapped_out or not alike):
         try:
             times.move_on(disk.space.slot(operation.slot), remote=disk.volume.remote)
@@ -238,16 +253,22 @@ def _will_change(disk: Disk, operation: Operation) -> None:
 
 def _current(disk: Disk, path: str, *, digest: bool = True) -> Entry:
     try:
-        target = disk.tree.find(path)
-    except InvalidInputError:  # A parent has become a link.
-        return _UNREACHABLE
+        target = disk.tree.reach(path)
+    except LinkInPathError as error:  # The file may be wherever that leads.
+        return Entry(kind=Kind.OTHER, behind=error.link)
     return MISSING if target is None else entries.describe(target, digest=digest)
 
 
 def _is(disk: Disk, found: Entry, wanted: Entry, other: Entry) -> bool:
     """Whether ``found`` is ``wanted``. A copy may have changed all modes, so there they count
     only if nothing else tells ``wanted`` from ``other``."""
-    if found.sha256 != wanted.sha256 or found.kind is not Kind.FILE:
+    if found.kind not in LEAVES or found.kind is not wanted.kind:
+        return False
+    if wanted.moved is not None and not disk.copied:
+        return entries.same_inode(found, wanted)
+    if wanted.sha256 is None:
+        return wanted.moved is not None and found.size == wanted.size
+    if found.sha256 != wanted.sha256:
         return False
     differ_only_in_mode = wanted.sha256 == other.sha256 and wanted.mode != other.mode
     return found.mode == wanted.mode or (disk.copied and not differ_only_in_mode)
@@ -265,7 +286,8 @@ def _was_swapped(disk: Disk, operation: Operation, found: Entry) -> bool:
     if _is(disk, found, after, before):
         # When old and new are alike, only the inode tells. In a copy either answer is right.
         return _is(disk, found, before, after) and entries.same_inode(found, before)
-    return _is_sealed(disk, operation) or found.sha256 == before.sha256
+    is_base = found.sha256 == before.sha256 if before.sha256 else _is(disk, found, before, after)
+    return _is_sealed(disk, operation) or is_base
 
 
 def _observe_append(disk: Disk, operation: Operation) -> Observation:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from saga_overlay.backend import InvalidInputError, Operation
+from saga_overlay.backend import Operation
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._space import Space
@@ -45,6 +45,8 @@ class Disk:
     offsets: dict[int, int] = field(default_factory=dict)
     #: The slots in which someone else's version was found, right after the swap.
     swapped_out: set[int] = field(default_factory=set)
+    #: Each path that an operation has taken a file from, with the file's inode.
+    displaced: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def tears(self) -> bool:
@@ -97,7 +99,7 @@ class Disk:
         try:
             for path, is_directory in paths:
                 # What is gone has nothing left to flush, and its parent is in the set too.
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError, InvalidInputError):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     descriptors.append(
                         os.dup(self.tree.directory(path))
                         if is_directory

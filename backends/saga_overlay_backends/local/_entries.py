@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from saga_overlay.backend import MISSING, Entry, Kind, Tick, no_tick
+from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick, link_entry, no_tick
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local._system import SAFELY, Place
 from saga_overlay_backends.local._version import BARE, RACY, Version, signature
@@ -18,8 +18,11 @@ CHUNK: Final = 1 << 20
 _SMALL: Final = 64 << 10
 
 
+_KINDS: Final = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.DIRECTORY, stat.S_IFLNK: Kind.LINK}
+
+
 def kind_of(mode: int) -> Kind:
-    return Kind.FILE if stat.S_ISREG(mode) else Kind.DIRECTORY if stat.S_ISDIR(mode) else Kind.OTHER
+    return _KINDS.get(stat.S_IFMT(mode), Kind.OTHER)
 
 
 def is_racy(stamp: int, now: int) -> bool:
@@ -36,12 +39,19 @@ def same_inode(one: Entry, other: Entry) -> bool:
     return Version.of(one).inode == Version.of(other).inode
 
 
+def is_moved_file(status: os.stat_result, entry: Entry) -> bool:
+    """A file that moves as itself is known by its inode, since its writer may go on writing."""
+    return entry.moved is not None and stat.S_ISREG(status.st_mode) and is_inode(status, entry)
+
+
 def untouched(status: os.stat_result, entry: Entry, in_place: bool) -> bool:
     """Whether ``stat`` shows no change.
 
     Only the ctime shows new attributes, which a change in place cannot lose. It also moves when
     another name of the inode is changed.
     """
+    if entry.moved is not None:
+        return is_moved_file(status, entry)
     version = Version.of(entry)
     ignores_ctime = in_place or status.st_nlink > 1 or entry.shared
     return version.signature == signature(status) and (
@@ -62,9 +72,11 @@ def describe(
     if status is None:
         return MISSING
     kind, sha256, size = kind_of(status.st_mode), None, status.st_size
-    if kind is not Kind.FILE:
+    if kind not in LEAVES:
         return Entry(kind=kind)
     version = f"{signature(status)}{status.st_ctime_ns}"
+    if kind is Kind.LINK:
+        return _describe_link(place, version, shared=status.st_nlink > 1)
     if (
         known is not None
         and known.sha256 is not None
@@ -89,6 +101,15 @@ def describe(
         version=version + RACY * (digest and is_racy(status.st_ctime_ns, now)),
         shared=status.st_nlink > 1,
     )
+
+
+def _describe_link(place: Place, version: str, *, shared: bool) -> Entry:
+    if (target := place.read_link()) is None:
+        return describe(place)
+    try:
+        return replace(link_entry(target), version=version, shared=shared)
+    except UnicodeEncodeError:  # No journal could hold its target.
+        return Entry(kind=Kind.OTHER)
 
 
 def digest_only(directory: int, name: str) -> Entry | None:
@@ -128,6 +149,8 @@ def hash_file(descriptor: int, expected: int, tick: Tick = no_tick) -> tuple[str
 def is_content(descriptor: int, entry: Entry) -> bool:
     """Whether an open file has the content of ``entry``. It is left at its start."""
     status = os.fstat(descriptor)
+    if is_moved_file(status, entry):
+        return True
     if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size:
         return False
     same = hash_file(descriptor, entry.size)[0] == entry.sha256
@@ -137,9 +160,13 @@ def is_content(descriptor: int, entry: Entry) -> bool:
 
 def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:
     """Whether a name has the content, mode and owner of ``entry``. ``stat`` decides if it can."""
+    if entry.link is not None:
+        return place.read_link() == entry.link
     status = place.stat()
     if status is None or not stat.S_ISREG(status.st_mode):
         return False
+    if entry.moved is not None:
+        return is_moved_file(status, entry)
     version = Version.of(entry)
     if version.signature == signature(status):
         if not (version.racy or (thorough and status.st_size <= _SMALL)):

@@ -18,7 +18,7 @@ from saga_overlay.backend import JOURNAL_BYTES, JournalError, RefusedError, Verd
 from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local._system import Place, flush, refresh_open, write_all
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 CLAIM: Final = b"claim"
 RECORD: Final = b"record"
 VERDICT: Final = b"verdict"
@@ -127,9 +127,9 @@ def parse(data: bytes) -> Contents:
     header = _ANY_HEADER.match(data)
     if header is None:
         return contents
-    if (found := int(header[1])) != FORMAT:
+    if not 1 <= (found := int(header[1])) <= FORMAT:
         raise JournalError(
-            f"it has format {found}, and this release reads format {FORMAT}", newer=found > FORMAT
+            f"it has format {found}, and this release reads up to {FORMAT}", newer=found > FORMAT
         )
     offset = header.end()
     while (end := data.find(b"\n", offset)) != -1:

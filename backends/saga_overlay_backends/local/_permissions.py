@@ -15,6 +15,7 @@ from saga_overlay.backend import (
     ConflictError,
     ConflictReason,
     Entry,
+    Kind,
     Staging,
     StorageError,
     ancestors,
@@ -72,7 +73,7 @@ def _create_as_open_would(disk: Disk, item: Staging, slot: Place, *, private: bo
 def create(disk: Disk, item: Staging, slot: Place) -> int:
     """Where others can get at it, a slot is private until it has its final permissions."""
     before, shared = item.operation.before, disk.space.shared
-    if item.like is None and item.operation.action is Action.CREATE:
+    if item.like is None and before.kind is not Kind.FILE:
         return _create_as_open_would(disk, item, slot, private=shared)
     if item.operation.action is Action.REPLACE and Version.of(before).owners[1:] != (os.getegid(),):
         # A user who is not in its group can still inherit that.
@@ -197,7 +198,7 @@ def check_access_as_left(disk: Disk, item: Staging, left: Entry) -> None:
     new_acl = mark_of(now) != mark
     # A copy of the store may have new owners and no ACLs throughout, which is no change to a file.
     # And the first release left no marks.
-    if item.revives is None:
+    if item.revives is None or item.revives[1].before.kind is Kind.LINK:
         changed_since = same_inode and (new_owners or (new_acl and bool(mark)))
     else:
         with model(disk, item) as descriptor:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from saga_overlay.backend import (
     Staging,
 )
 from saga_overlay_backends.local import _appends as appends
+from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _permissions as permissions
 from saga_overlay_backends.local import _system as system
@@ -22,7 +24,9 @@ from saga_overlay_backends.local._access import Access
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._memo import Memo
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
-from saga_overlay_backends.local._version import signature
+from saga_overlay_backends.local._version import Version, signature
+
+_NO_LINK: Final = {*system.UNSUPPORTED, errno.EPERM, errno.EMLINK, errno.ENOENT, errno.EXDEV}
 
 
 def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
@@ -37,6 +41,11 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
         return replace(operation, memo=_append_memo(disk, item, offset))
     slot = disk.space.slot(operation.slot, create=True)
     directory = disk.tree.nearest(path)
+    if operation.after.link is not None or operation.after.moved is not None:
+        after = operation.after if operation.after.moved else _make_link(disk, item, slot)
+        if action is Action.REPLACE:
+            disk.renames.hold(slot, disk.tree.place(path))
+        return replace(operation, after=after, memo=str(offset))
     if action is Action.MKDIR and item.revives is not None:
         _revive_directory(disk, item, slot)
     elif action is Action.MKDIR and item.like is not None:
@@ -74,6 +83,50 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
         version=signature(status) + mark,
     )
     return replace(operation, after=after, memo=memo)
+
+
+def link_moved_file(disk: Disk, number: int, source: str, target: str) -> Entry | None:
+    """Give a file its slot as a second name. Publishing that, and deleting the first, moves it.
+
+    So each path has an operation of its own, and no crash finds the file without a name.
+    """
+    if disk.space.shared:
+        leaving = Operation(action=Action.DELETE, path=source, slot=number)
+        permissions.shelter(disk, Staging(operation=leaving))
+    slot, occupant = disk.space.slot(number, create=True), disk.tree.find(target)
+    replaced = occupant and occupant.stat()
+    if (place := disk.tree.find(source)) is None or (status := place.stat()) is None:
+        return None
+    # A rollback tells by the inode what a path holds, so none may come to a path a second time.
+    if (target, str(status.st_ino)) in disk.displaced or (
+        replaced and os.path.samestat(status, replaced)
+    ):
+        return None
+    try:
+        place.link(slot)
+    except OSError as error:
+        if error.errno not in _NO_LINK:
+            raise
+        return None
+    entry = entries.describe(slot, digest=status.st_size <= entries.CHUNK)
+    if entry.kind is Kind.FILE and entries.is_inode(status, entry):
+        return entry
+    slot.unlink()  # It has just been replaced, or here each name has a number of its own.
+    return None
+
+
+def _make_link(disk: Disk, item: Staging, slot: Place) -> Entry:
+    after = item.operation.after
+    assert after.link is not None
+    slot.symlink(after.link)
+    owners = Version.of(item.revives[1].before).owners if item.revives else ()
+    if item.like is not None and (old := disk.tree.find(item.like)) and (status := old.stat()):
+        owners = status.st_uid, status.st_gid
+    if len(owners) == 2:
+        # A link's owner gives nobody any rights, so it is kept only where that is allowed.
+        with contextlib.suppress(PermissionError):
+            os.chown(slot.name, *owners, dir_fd=slot.directory, follow_symlinks=False)
+    return replace(after, version=entries.describe(slot).version)
 
 
 def twin_of(disk: Disk, path: str, slot: Place) -> None:

@@ -5,6 +5,7 @@ import errno
 import os
 
 from saga_overlay.backend import (
+    LEAVES,
     Action,
     ConflictError,
     ConflictReason,
@@ -28,7 +29,7 @@ def secure(disk: Disk, operation: Operation) -> Place | None:
     status = target.stat()
     if status is None or entries.kind_of(status.st_mode) is not before.kind:
         raise _drift(operation.path)
-    if before.kind is Kind.FILE and not entries.untouched(status, before, False):
+    if before.kind in LEAVES and not entries.untouched(status, before, False):
         raise _drift(operation.path)
     try:
         copy = spares.make(disk, operation, target)
@@ -40,7 +41,7 @@ def secure(disk: Disk, operation: Operation) -> Place | None:
             # It is a mount point itself, of which a rename would have said this.
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY)) from None
         raise
-    if before.kind is Kind.FILE and not before.shared and (status := target.stat()):
+    if before.kind in LEAVES and not before.shared and (status := target.stat()):
         disk.linked[operation.slot] = status.st_ctime_ns
     return copy
 
@@ -50,11 +51,15 @@ def publish(disk: Disk, operation: Operation) -> None:
     path, action, before = operation.path, operation.action, operation.before
     disk.before_naming(path)
     target, slot = _target(disk, path), disk.space.slot(operation.slot)
-    if action in (Action.CREATE, Action.REPLACE):
+    if (
+        action is not Action.APPEND
+        and operation.after.kind is Kind.FILE
+        and not operation.after.moved
+    ):
         _date(disk, operation, slot)
     if disk.volume.remote:
         system.refresh(target)
-    if before.kind is Kind.FILE and not _is_base(disk, operation, target.stat()):
+    if before.kind in LEAVES and not _is_base(disk, operation, target.stat()):
         raise _drift(path)
     disk.tried.add(operation.slot)
     try:
@@ -82,7 +87,7 @@ def publish(disk: Disk, operation: Operation) -> None:
     disk.touch(path)
     if operation.after.kind is Kind.MISSING:
         disk.vacated.add(path)
-    if before.kind is Kind.FILE and not entries.holds(slot, before, thorough=True):
+    if before.kind in LEAVES and not entries.holds(slot, before, thorough=True):
         disk.swapped_out.add(operation.slot)
         raise _drift(path)
 

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from typing import BinaryIO, Final
 
 from saga_overlay.backend import (
+    LEAVES,
     STATE_DIRECTORY,
     Action,
     Archive,
     ConflictError,
     ConflictReason,
+    Entry,
     JournalError,
     Kept,
     Kind,
@@ -37,13 +39,14 @@ from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._entries import CHUNK
 from saga_overlay_backends.local._journal import CLAIM, RECORD, JournalFile
-from saga_overlay_backends.local._prepare import prepare
+from saga_overlay_backends.local._prepare import link_moved_file, prepare
 from saga_overlay_backends.local._publish import is_in_place, publish, secure
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._space import Seal, slot_path, transactions
 from saga_overlay_backends.local._system import Place
 from saga_overlay_backends.local._tree import Explained, Tree, failure, identity
+from saga_overlay_backends.local._version import Version
 
 #: More slots than this are deleted in parallel instead.
 _REAPED_AT_MOST: Final = 3
@@ -59,6 +62,9 @@ class LocalSession(Session):
         #: The slots and spares that are yet to be flushed, and whether any name of one is.
         self._prepared: list[Place] = []
         self._named = False
+        self._has_new_links = False
+        #: Operations that :attr:`Disk.displaced` has yet to take in. Only a move needs that.
+        self._published: list[Operation] = []
         #: Descriptors that keep deleted files alive until the reaper closes them.
         self._deleted: list[int] = []
         self._adopted = False
@@ -101,6 +107,7 @@ class LocalSession(Session):
     def resume(self, operations: Sequence[Operation]) -> None:
         self._disk.recovering = False
         self._disk.tried = {operation.slot for operation in operations}
+        self._published += operations
 
     def create_slot(self, slot: int, path: str) -> BinaryIO:
         # Not through the pinned tree: unclaimed, these directories may still come and go.
@@ -119,6 +126,15 @@ class LocalSession(Session):
     def open_slot(self, slot: int) -> BinaryIO:
         return open(self._space.slot(slot).open(), "rb")
 
+    def move_to_slot(self, slot: int, source: str, seen: Entry, target: str) -> Entry | None:
+        while self._published:
+            operation = self._published.pop()
+            self._disk.displaced.add((operation.path, Version.of(operation.before).inode))
+        try:
+            return link_moved_file(self._disk, slot, source, target)
+        except OSError as error:
+            raise self._explain("move", source, error) from error
+
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
         self._check_root()
         prepared = []
@@ -134,7 +150,10 @@ class LocalSession(Session):
                 raise self._explain("stage", item.operation.path, error) from error
             if _is_staged(operation):
                 self._named = True
-                self._prepared.append(self._space.slot(operation.slot))
+                self._has_new_links |= operation.after.kind is Kind.LINK
+                # As with mv, the content of a moved file is its writer's to flush.
+                if operation.after.kind is Kind.FILE and operation.after.moved is None:
+                    self._prepared.append(self._space.slot(operation.slot))
             prepared.append(operation)
             tick()
         return prepared
@@ -148,10 +167,13 @@ class LocalSession(Session):
                 names = space.directories() if self._named or not space.sealed.length else []
                 if self._prepared:
                     system.start_writeback(journal.descriptor)
+                # A file system's journal carries a link along with its name.
+                if self._has_new_links and self._disk.tears:
+                    system.flush_volume(space.state)
                 system.flush_all([*self._prepared, journal.descriptor, *names])
             else:
                 self._show_journal()
-            self._prepared, self._named = [], False
+            self._prepared, self._named, self._has_new_links = [], False, False
             # A recoverer must not vouch for a last batch whose slots may never have been flushed.
             if not self._disk.recovering:
                 space.seal(Seal(journal.length, journal.claims_end))
@@ -159,6 +181,7 @@ class LocalSession(Session):
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
         """Ends with the second barrier: the directories, and the files that were appended to."""
         disk = self._disk
+        self._published += batch
         for operation in batch:
             try:
                 publish(disk, operation)
@@ -274,7 +297,7 @@ class LocalSession(Session):
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = True
+            self._closed, self._published = True, []
             try:
                 # Whoever has recovered it may need its room at once.
                 later = self._finished and not self._adopted
@@ -319,7 +342,11 @@ class LocalSession(Session):
         """A large file is not held, so that its space is free when the commit returns."""
         for operation in operations:
             content = operation.after if operation.action is Action.APPEND else operation.before
-            if 0 < content.size <= CHUNK and not appends.is_journaled(operation):
+            if (
+                content.kind is Kind.FILE
+                and 0 < content.size <= CHUNK
+                and not appends.is_journaled(operation)
+            ):
                 with contextlib.suppress(OSError):
                     self._deleted.append(self._space.slot(operation.slot).open())
 
@@ -341,4 +368,4 @@ class LocalSession(Session):
 
 def _is_staged(operation: Operation) -> bool:
     """Whether its new content is in a slot."""
-    return operation.after.kind is Kind.FILE and not appends.is_journaled(operation)
+    return operation.after.kind in LEAVES and not appends.is_journaled(operation)

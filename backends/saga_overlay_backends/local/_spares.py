@@ -12,12 +12,13 @@ import shutil
 import stat
 from typing import Final
 
-from saga_overlay.backend import Action, InvalidInputError, Kind, Operation
+from saga_overlay.backend import LEAVES, Action, Operation
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _retention as retention
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
+from saga_overlay_backends.local._tree import LinkInPathError
 
 _SUFFIX: Final = ".spare"
 _TEMPORARY: Final = ".draft"
@@ -46,7 +47,7 @@ def ensure(disk: Disk, operation: Operation) -> None:
 
 def drop(disk: Disk, operation: Operation) -> None:
     """A file that is back in its place must not pass for one that has other names."""
-    if operation.before.kind is Kind.FILE:
+    if operation.before.kind in LEAVES:
         disk.space.beside(operation.slot, _SUFFIX).unlink()
 
 
@@ -56,8 +57,8 @@ def mend(disk: Disk, operation: Operation) -> None:
     if spare.stat() is None:
         return
     try:
-        target = disk.tree.find(operation.path)
-    except InvalidInputError:  # A parent has become a link.
+        target = disk.tree.reach(operation.path)
+    except LinkInPathError:
         return
     inside, outside = slot.stat(), target and target.stat()
     if inside is None:
@@ -104,6 +105,11 @@ def _duplicate(source: Place, copy: Place, path: str) -> bool:
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.EMLINK, errno.EEXIST):
             raise
+    if (target := source.read_link()) is not None:
+        with contextlib.suppress(FileExistsError):
+            copy.symlink(target)
+        system.flush_volume(copy.directory)
+        return False
     with opened(source) as original:
         if stat.S_ISDIR(os.fstat(original).st_mode):
             with contextlib.suppress(FileExistsError):

@@ -89,6 +89,19 @@ class Place(NamedTuple):
             follow_symlinks=False,
         )
 
+    def symlink(self, target: str) -> None:
+        os.symlink(target.encode(), self.name, dir_fd=self.directory)
+
+    def read_link(self) -> str | None:
+        """``None`` if there is no link."""
+        try:
+            target = os.readlink(os.fsencode(self.name), dir_fd=self.directory)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EINVAL):
+                raise
+            return None
+        return target.decode(errors="surrogateescape")
+
     def unlink(self) -> None:
         """Remove a file, if it is there."""
         try:  # noqa: SIM105 (once per file of a batch, where suppress() is slow enough to show)
@@ -153,6 +166,13 @@ def flush(descriptor: int) -> None:
             if error.errno not in {*UNSUPPORTED, errno.ENOTTY}:
                 raise
     os.fsync(descriptor)
+
+
+def flush_volume(descriptor: int) -> None:
+    """All of a Linux file system. It is slow, but no other call reaches the inode of a link."""
+    if _libc.syncfs(descriptor):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
 
 
 def flush_place(place: Place) -> None:

@@ -19,6 +19,7 @@ from saga_overlay.backend import (
     ancestors,
     is_reserved,
     is_within,
+    link_in_path,
     with_ancestors,
 )
 from saga_overlay_backends.local._system import DIRECTORY, Place, generation_of, mount_of
@@ -46,6 +47,14 @@ def failure(doing: str, path: str, error: OSError) -> StorageError:
     return StorageError(f"cannot {doing} {path or '.'!r}: {error.strerror or error}; {advice}")
 
 
+class LinkInPathError(NotADirectoryError):
+    """A directory on the way is a link. Like a file, that has nothing in it."""
+
+    def __init__(self, link: str) -> None:
+        super().__init__(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        self.link = link
+
+
 class Explained:
     """Turns an ``OSError`` in its block into one that says what was being done, and to what."""
 
@@ -57,6 +66,8 @@ class Explained:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, LinkInPathError):
+            raise link_in_path(error.link) from None
         if isinstance(error, OSError) and not isinstance(error, NotFoundError):
             raise failure(self._doing, self._path, error) from error
 
@@ -84,9 +95,18 @@ class Tree:
         return Place(self.directory(parent) if parent else self.root, name)
 
     def find(self, path: str) -> Place | None:
-        """``None`` if a parent is missing or is a file."""
+        """``None`` if a parent is missing, or is a file or a link."""
         try:
             return self.place(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def reach(self, path: str) -> Place | None:
+        """As :meth:`find`, but a parent that is a link raises :class:`LinkInPathError`."""
+        try:
+            return self.place(path)
+        except LinkInPathError:
+            raise
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -122,7 +142,9 @@ class Tree:
             try:
                 with os.scandir(self.directory(directory)) as scan:
                     entries = [(entry.name, _kind_of_entry(entry)) for entry in scan]
-            except (FileNotFoundError, NotADirectoryError):
+            except (FileNotFoundError, NotADirectoryError) as error:
+                if isinstance(error, LinkInPathError) and directory == prefix:
+                    raise link_in_path(error.link) from None
                 continue
             except OSError as error:
                 raise failure("list", directory, error) from error
@@ -151,10 +173,7 @@ class Tree:
         except OSError as error:
             status = place.stat() if error.errno in (errno.ELOOP, errno.ENOTDIR) else None
             if status is not None and stat.S_ISLNK(status.st_mode):
-                raise InvalidInputError(
-                    f"{path!r} is a symbolic link, which is never followed; "
-                    "open the directory that it points to as the root"
-                ) from None
+                raise LinkInPathError(path) from None
             raise
 
 
@@ -207,7 +226,7 @@ class PinnedTree(Tree):
         pinned = self.pins.get(path)
         try:
             descriptor = super()._enter(path)
-        except (FileNotFoundError, NotADirectoryError, InvalidInputError):
+        except (FileNotFoundError, NotADirectoryError):
             if pinned is None:
                 raise
             return self._lost(path, pinned)
@@ -245,11 +264,13 @@ def _pin(descriptor: int) -> Pin:
 def _identify(tree: Tree, path: str) -> Pin | None:
     try:
         return _pin(tree.directory(path))
-    except (FileNotFoundError, NotADirectoryError, InvalidInputError):
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 
 def _kind_of_entry(entry: os.DirEntry[str]) -> Kind:
     if entry.is_file(follow_symlinks=False):
         return Kind.FILE
-    return Kind.DIRECTORY if entry.is_dir(follow_symlinks=False) else Kind.OTHER
+    if entry.is_dir(follow_symlinks=False):
+        return Kind.DIRECTORY
+    return Kind.LINK if entry.is_symlink() else Kind.OTHER
