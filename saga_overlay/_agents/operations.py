@@ -10,7 +10,7 @@ from typing import Protocol
 from saga_overlay._agents import text
 from saga_overlay._agents.paths import SPECIAL, not_regular, os_error
 from saga_overlay._agents.view import View
-from saga_overlay._model.links import StrayLinkError
+from saga_overlay._model.errors import InvalidInputError
 from saga_overlay.backend import Kind
 
 
@@ -65,7 +65,7 @@ class Write:
         for index, (path, data) in enumerate(self.files):
             try:
                 files.append((await view.locate(path), data))
-            except StrayLinkError as error:
+            except InvalidInputError as error:
                 files.append(("", data))
                 problems[index] = os_error(errno.ELOOP, path, str(error))
         await view.infos(path for path, _ in files)

@@ -26,12 +26,18 @@ from saga_overlay._changes.reads import Reads, all_but_files
 from saga_overlay._changes.refusals import not_a_file, refuse_if_behind_link, require_file
 from saga_overlay._changes.spelling import Spelling
 from saga_overlay._changes.staged import Staged, StagedFile
-from saga_overlay._model.errors import ConflictError, ConflictReason, link_in_path
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    link_behind,
+    link_in_path,
+)
 from saga_overlay._model.paths import ancestors, check_path
 from saga_overlay._model.results import Absent
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.interrupts import io as in_thread
-from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Operation, link_entry
+from saga_overlay.backend import LEAVES, Entry, Kind, Operation, Skip, link_entry
 
 _T = TypeVar("_T")
 
@@ -232,9 +238,8 @@ class ChangeSet:
 
     async def listing(self, prefix: str, *, links: bool = False) -> dict[str, Kind]:
         """It always shows links. With ``links``, the commit relies on those too."""
-        if self.is_replaced(prefix):
-            return self.staged.over(prefix, {})
-        stored = await self.base.look([prefix], lambda: self.base.scan(prefix))
+        self._refuse_staged_link(prefix)
+        stored = await self.base.look([prefix], lambda: self.scan(prefix))
         self.reads.listed(prefix, None, stored)
         if links:
             found = {path: kind for path, kind in stored.items() if kind is Kind.LINK}
@@ -265,8 +270,7 @@ class ChangeSet:
         """
         staged = self.staged
         require_file(path, staged.kind(path) or Kind.FILE)
-        if path not in staged.files and self.is_replaced(path):
-            require_file(path, Kind.MISSING)
+        self._refuse_staged_link(path)
         staged_file = staged.files.get(path)
         content = staged_file or StagedFile(base=path)
         acceptable = (Kind.FILE, Kind.MISSING) if staged_file else (Kind.FILE,)
@@ -286,18 +290,32 @@ class ChangeSet:
             require_file(path, entry.kind)
         return taken[0]
 
-    def is_replaced(self, path: str) -> bool:
-        """Whether nothing stored counts there, since it or a parent is staged as a file or link."""
+    def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
+        """For the work of ``base.look``: what is stored below a prefix. Blocks."""
+        try:
+            return self.base.scan(prefix, skip)
+        except InvalidInputError as error:
+            if self._has_replaced(link_behind(error)):
+                return {}
+            raise
+
+    def _has_replaced(self, link: str | None) -> bool:
+        """Whether a stored link has been deleted or replaced, and so is in no path's way."""
+        return link is not None and link in self.staged.files
+
+    def _refuse_staged_link(self, path: str) -> None:
         files = self.staged.files
         for name in (path, *ancestors(path)) if files else ():
-            if name in files:
-                if (file := files[name]) is not None and file.link is not None:
-                    raise link_in_path(name)
-                return name not in self.staged.removed
-        return False
+            if (file := files.get(name)) is not None and file.link is not None:
+                raise link_in_path(name)
 
     def _open_base(self, base: str | None, buffer: bool) -> tuple[Entry, BinaryIO]:
-        file = Kind.MISSING if base is None else self.backend.open(base)
+        try:
+            file = Kind.MISSING if base is None else self.backend.open(base)
+        except InvalidInputError as error:
+            if not self._has_replaced(link_behind(error)):
+                raise
+            file = Kind.MISSING
         if isinstance(file, Kind):
             return Entry(kind=file), io.BytesIO()
         if buffer:
@@ -311,10 +329,10 @@ class ChangeSet:
             raise
 
     async def _inspect(self, path: str, *, digest: bool) -> Entry:
-        if self.is_replaced(path):
-            return MISSING
+        self._refuse_staged_link(path)
         found = await self.base.look([path], lambda: self.backend.inspect([path], digest=digest))
-        refuse_if_behind_link(found[path])
+        if not self._has_replaced(found[path].behind):
+            refuse_if_behind_link(found[path])
         self.reads.saw(path, found[path])
         return found[path]
 

@@ -6,7 +6,8 @@ from saga_overlay._changes.base import Base
 from saga_overlay._changes.reads import Reads
 from saga_overlay._changes.spelling import Spelling
 from saga_overlay._changes.staged import Staged
-from saga_overlay._model.links import follow
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.links import StrayLinkError, follow
 from saga_overlay._model.paths import normal_form, with_ancestors
 from saga_overlay.backend import Entry, Kind
 
@@ -48,6 +49,8 @@ class Follower:
         except _UnknownError as unknown:
             self._wanted = normal_form(unknown.path)
             return None
+        except StrayLinkError as error:
+            raise InvalidInputError(f"{error}; name a path inside the store") from None
         for name, entry in passed.items():
             reads.saw(name, entry)
         return normal_form(real)

@@ -22,8 +22,8 @@ def not_a_file(path: str, kind: Kind) -> InvalidInputError:
     if kind is Kind.LINK:
         return link_in_path(path)
     return InvalidInputError(
-        f"{path!r} is not a regular file, but a FIFO, socket or device, or a symbolic link that "
-        "cannot be handled here; remove it or leave it out"
+        f"{path!r} is a FIFO, a socket, a device, or a symbolic link that cannot be handled "
+        "here; remove it or leave it out"
     )
 
 

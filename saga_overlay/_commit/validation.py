@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.reads import agrees
-from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.errors import InvalidInputError, link_behind
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Entry, Kind, Skip
 
@@ -47,17 +47,9 @@ def validate(
         for skip in reads.listings.get(prefix, ()):
             try:
                 listing = scan(prefix, skip)
-            except InvalidInputError:
-                if not _is_linked(changes, prefix):
+            except InvalidInputError as error:
+                if link_behind(error) is None:
                     raise
-                listing = {}
+                listing = {}  # The directory has become a link, which has nothing in it.
             reads.listed(prefix, skip, listing)
     return Validated(now, hashed)
-
-
-def _is_linked(changes: ChangeSet, prefix: str) -> bool:
-    """Whether a link has taken the place of a directory since it was listed."""
-    if not prefix:
-        return False
-    entry = changes.backend.inspect([prefix], digest=False)[prefix]
-    return entry.kind is Kind.LINK or entry.behind is not None

@@ -115,10 +115,17 @@ class ConflictError(SagaError):
 
 
 def link_in_path(link: str) -> InvalidInputError:
-    return InvalidInputError(
+    error = InvalidInputError(
         f"{link!r} is a symbolic link, which is not followed; open the store with "
         "follow_links=True, or name what the link points to"
     )
+    vars(error)["_link"] = link
+    return error
+
+
+def link_behind(error: InvalidInputError) -> str | None:
+    """The link, if it is a :func:`link_in_path`."""
+    return vars(error).get("_link")
 
 
 def stale_bases(

@@ -15,7 +15,7 @@ from saga_overlay._overlay.layout import Layout, obstructing
 from saga_overlay._overlay.places import place_of
 from saga_overlay._runtime.interrupts import io
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Entry, Kind, Skip
+from saga_overlay.backend import Entry, Kind
 
 _Listings: TypeAlias = dict[str, dict[str, Kind]]
 
@@ -111,13 +111,10 @@ async def _compare(
     backend, files = changes.backend, layout.plan.bases if layout.plan else layout.targets
     paths = [*dict.fromkeys([*files, *layout.empty, *layout.expected])]
 
-    def scan(prefix: str, skip: Skip) -> dict[str, Kind]:
-        return {} if changes.is_replaced(prefix) else changes.base.scan(prefix, skip)
-
     def compare() -> tuple[dict[str, Entry], _Listings]:
         layout.check_nesting(place_of(backend))
         with backend.one_look():
-            listings = layout.listings(scan, monitor)
+            listings = layout.listings(changes.scan, monitor)
             tick = monitor.counter(Phase.COMPARING, len(paths))
             return backend.inspect(paths, digest=True, tick=tick), listings
 

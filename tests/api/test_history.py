@@ -162,7 +162,7 @@ def test_damaged_history_undoes_nothing(disk, caplog, damage):
             "backup": (entry.with_name(done.id) / "1", b"old", b"bad", so.StorageError),
             "entry": (entry, b"{", b"[", so.StorageError),
             "path": (entry, b'"path":"a"', b'"path":"../a"', so.StorageError),
-            "newer": (entry, b'"format":1', b'"format":2', so.UnsupportedError),
+            "newer": (entry, b'"format":2', b'"format":3', so.UnsupportedError),
         }[damage]
         file.write_bytes(without_checksum(file.read_bytes()).replace(old, new, 1))
         with pytest.raises(error):

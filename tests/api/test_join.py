@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 
 import anyio
@@ -171,7 +172,8 @@ def test_an_undo_takes_all_the_stores_or_none(disk, other):
         with first.transaction(undoable=True) as tx:
             tx.write("a", b"1")
             tx.join(second).write("b", b"2")
-        assert second.history() == [tx.result.joined[0]]
+        there = dataclasses.replace(tx.result.joined[0], other_stores=(first.location,))
+        assert second.history() == [there]
         with pytest.raises(so.InvalidInputError, match=str(other.root)):
             first.undo(tx.id)
         other.fill({"b": b"edited"})

@@ -323,14 +323,14 @@ def test_a_copy_of_a_local_file_is_no_more_readable(disk, tmp_path):
 
 def test_what_cannot_be_copied_or_staged_is_refused(disk):
     disk.fill({"d/a": b"1", "e/a": b"2"})
-    (disk.root / "d/link").symlink_to("a")
+    (disk.root / "d/link").symlink_to("../e/a")
     with sync.transaction(disk.root) as tx:
         for block in (tx.stage_dir("d"), tx.stage_dir("e/a"), tx.stage_file("e")):
             with pytest.raises(so.InvalidInputError), block:
                 pytest.fail("it was entered")
-        with pytest.raises(so.InvalidInputError, match="link"), tx.stage_dir("e") as folder:
+        with pytest.raises(so.InvalidInputError, match="FIFO"), tx.stage_dir("e") as folder:
             (folder / "a").unlink()
-            (folder / "link").symlink_to(disk.root)
+            os.mkfifo(folder / "pipe")
     assert (changes(tx), disk.files()) == ({}, {"d/a": b"1", "e/a": b"2"})
 
 

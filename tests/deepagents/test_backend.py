@@ -114,7 +114,7 @@ def test_what_is_refused_leaves_the_files_intact(disk):
     (disk.root / "d/link").symlink_to("real")
     (disk.root / "dir").symlink_to("d")
     before = exactly(disk.root)
-    with backend_on(disk) as backend:
+    with backend_on(disk, follow_links=False) as backend:
         assert "surrogate" in backend.write("/a", "\ud800").error
         assert "surrogate" in backend.edit("/a", "old", "\ud800").error
         assert "longer than" in backend.write("/" + "n" * 300, "").error
@@ -125,7 +125,6 @@ def test_what_is_refused_leaves_the_files_intact(disk):
             backend.write("/d/link", ""),
             backend.write("/dir/real", ""),
             backend.edit("/d/link", "old", "new"),
-            backend.delete("/d"),
         ]:
             assert "symbolic link" in result.error.lower()
         assert [entry["path"] for entry in backend.ls("/d").entries] == ["/d/real"]

@@ -52,12 +52,14 @@ def place(request, disk):
     remote.fs.rm(remote.root, recursive=True)
 
 
-def spoil(place, how):
+def spoil(place, how, *, alone=False):
     """Damage the backup of the old content. Return a function that puts an intact one back."""
     fs = getattr(place, "fs", None) or fsspec.filesystem("file")
     # On disk it may have several names.
     key = next(key for key in fs.find(f"{place.root}/.saga") if OLD in fs.cat_file(key))
     intact = fs.cat_file(key)
+    if alone:
+        fs.rm_file(key)
     fs.pipe_file(key, DAMAGE[how](intact))
     return lambda: fs.pipe_file(key, intact)
 
@@ -128,7 +130,8 @@ def test_what_was_appended_through_an_open_descriptor_is_no_damage(disk):
 def test_a_moved_file_with_a_damaged_backup_keeps_its_intact_copy(place):
     place.fill({"a": OLD})
     abandon(place.target, lambda tx: tx.move("a", "b"))
-    spoil(place, "flipped")
+    # On disk the backup is the moved file itself, and an edit in place would be one of that.
+    spoil(place, "flipped", alone=True)
     with sync.open_store(place.target) as store:
         assert len(unsettled(store)) == 1
         assert place.files() == {"b": OLD}

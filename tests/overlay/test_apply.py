@@ -121,12 +121,12 @@ def test_prune_spares_what_is_excluded_git_and_other_stores(storage, source):
 
 def test_bad_input_is_refused_before_the_target_is_touched(tmp_path, source):
     empty = fill(tmp_path / "empty", {".DS_Store": b""})
-    (linked := fill(tmp_path / "linked", TWO)).joinpath("link").symlink_to("x")
+    (linked := fill(tmp_path / "linked", TWO)).joinpath("link").symlink_to("../x")
     os.mkfifo(fill(tmp_path / "piped", TWO) / "pipe")
     for folder, options, error, cause in [
         (tmp_path / "missing", {}, so.NotFoundError, "missing"),
         (source / "x", {}, so.InvalidInputError, "not a folder"),
-        (linked, {}, so.InvalidInputError, "link' is a symbolic link"),
+        (linked, {}, so.InvalidInputError, "'link'.*leads out of the source"),
         (tmp_path / "piped", {}, so.InvalidInputError, "pipe' is a .*FIFO"),
         (source, {"prune": True}, so.InvalidInputError, "needs into"),
         (source, {"prune": True, "into": ["a", ""]}, so.InvalidInputError, "needs into"),
@@ -152,13 +152,6 @@ def test_a_source_is_neither_pruned_away_nor_copied_into_itself(disk):
         sync.apply_overlay(source, disk.root, into="incoming/copy")
     sync.apply_overlay(source, disk.root, into=".", prune=True, exclude="/incoming")
     assert disk.files() == TWO | under("incoming", TWO)
-
-
-def test_a_link_in_the_target_is_refused_and_not_pruned(disk, source):
-    (disk.root / "link").symlink_to(source)
-    with pytest.raises(so.InvalidInputError, match="'link'"):
-        sync.apply_overlay(source, disk.root, into=".", prune=True)
-    assert set(exactly(disk.root)) == {"link"}
 
 
 @pytest.mark.parametrize("change", [lambda path: path.write_bytes(b"X"), os.unlink])

@@ -183,8 +183,8 @@ def test_what_is_no_plan_at_all(disk, source, plan):
     for text in ("", "[]", plan.to_json()[:99], "[" * 100_000, b"\xff\xfe\xff", twice):
         with pytest.raises(so.InvalidInputError, match="damaged"):
             so.Plan.from_json(text)
-    with pytest.raises(so.UnsupportedError, match="format 2"):
-        so.Plan.from_json('{"format": 2}')
+    with pytest.raises(so.UnsupportedError, match="format 3"):
+        so.Plan.from_json('{"format": 3}')
     for given in (3, dataclasses.replace(plan, into=("..",)), dataclasses.replace(plan, bases=3)):
         with pytest.raises(so.InvalidInputError):
             sync.apply_overlay(source, disk.root, plan=given)
@@ -219,7 +219,7 @@ def test_bad_refs(disk, source, tmp_path):
         sync.plan_overlay(source, disk.root, git_ref="HEAD")
     commit_all(disk.root)
     for ref in ("--output=x", "HEAD\nHEAD", ""):
-        with pytest.raises(so.InvalidInputError, match="git_ref"):
+        with pytest.raises(so.InvalidInputError, match=r"git.ref"):
             sync.plan_overlay(source, disk.root, git_ref=ref)
     for ref in ("nosuch", "HEAD:m", "HEAD^{tree}", "a b"):
         with pytest.raises(so.NotFoundError, match="no commit"):

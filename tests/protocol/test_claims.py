@@ -46,6 +46,6 @@ def test_the_dead_are_recovered_the_older_yielded_to_and_the_younger_waited_for(
     assert moves == [Reaction.RECOVER, Reaction.YIELD, Reaction.WAIT]
 
 
-@pytest.mark.parametrize("claims", [None, [b"not json"], [b'{"format":2}']])
+@pytest.mark.parametrize("claims", [None, [b"not json"], [b'{"format":3}']])
 def test_a_claim_that_cannot_be_read_stands_for_everything(claims):
     assert find_obstacle("5", Footprint(reads=["a"]), [rival("1", True, claims)])

@@ -20,6 +20,7 @@ WRITES = {
     "rename",
     "rename_with",
     "link",
+    "symlink",
     "unlink",
     "mkdir",
     "rmdir",

@@ -34,6 +34,29 @@ def exactly(root):
     return found
 
 
+def plant(root, entries):
+    """Make a tree in which ``bytes`` is a file, a ``str`` a link and ``None`` a directory."""
+    root.mkdir(parents=True, exist_ok=True)
+    for name, entry in entries.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if entry is None:
+            path.mkdir(exist_ok=True)
+        else:
+            (path.symlink_to if isinstance(entry, str) else path.write_bytes)(entry)
+    return root
+
+
+def planted(root):
+    """What :func:`plant` would take to make it. Only empty directories are named."""
+    found = exactly(root)
+    filled = {name.rpartition("/")[0] for name in found}
+    return {
+        name: data.decode() if stat.S_ISLNK(mode) else data
+        for name, (mode, data) in found.items()
+        if name not in filled
+    }
+
+
 def _target(path):
     return os.fsencode(os.readlink(path)) if path.is_symlink() else None
 

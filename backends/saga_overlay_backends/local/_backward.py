@@ -42,28 +42,28 @@ def observe(disk: Disk, operation: Operation) -> Observation:
     if action is Action.APPEND:
         return _observe_append(disk, operation)
     if action is Action.MKDIR:
-        landed = _current(disk, path, digest=False).kind is Kind.DIRECTORY
+        landed = _current(disk, path).kind is Kind.DIRECTORY
         return Observation(landed=landed, ours=True, current=operation.after if landed else MISSING)
     slot = disk.space.slot(operation.slot)
     complete_swap(slot)
     if disk.recovering:
         spares.mend(disk, operation)
-    found = entries.describe(slot)
+    found = _describe(disk, operation, slot)
     if action in (Action.DELETE, Action.RMDIR):
         if found.kind is Kind.MISSING:
             # With the file in neither place, it was deleted and its backup is lost.
-            lost = action is Action.DELETE and _current(disk, path, digest=False) == MISSING
+            lost = action is Action.DELETE and _current(disk, path) == MISSING
             return Observation(landed=lost and _is_sealed(disk, operation))
-        current = _current(disk, path)
+        current = _current(disk, path, operation)
         ours = current.kind is Kind.MISSING and not _is_below_a_file(disk, path)
         return _displaced(disk, operation, ours, current, found)
     if action is Action.REPLACE and not _was_swapped(disk, operation, found):
         # A torn exchange that had no spare leaves the new file twice.
         torn = found.kind in LEAVES and disk.recovering and not disk.copied
-        if torn and entries.same_inode(found, _current(disk, path, digest=False)):
+        if torn and entries.same_inode(found, _current(disk, path)):
             return Observation(landed=True, ours=True, current=found, staged=True)
         return Observation(landed=False, staged=found.kind in LEAVES)
-    current = _current(disk, path)
+    current = _current(disk, path, operation)
     ours = _is(disk, current, operation.after, operation.before)
     if action is Action.REPLACE:
         return _displaced(disk, operation, ours, current, found)
@@ -97,7 +97,7 @@ def revert(disk: Disk, operation: Operation) -> None:
         elif not _take_back(disk, operation, slot, target):
             return
         # Someone may have written since the observation. If so, their version goes back.
-        if not _is(disk, entries.describe(slot), operation.after, operation.before):
+        if not _is(disk, _describe(disk, operation, slot), operation.after, operation.before):
             times.move_on(slot, remote=disk.volume.remote)
             (disk.renames.swap_now if action is Action.REPLACE else disk.renames.move_back)(
                 slot, target
@@ -152,7 +152,7 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:
             return bool(os.listdir(directory))
-    if found.shared and entries.same_inode(found, _current(disk, operation.path, digest=False)):
+    if found.shared and entries.same_inode(found, _current(disk, operation.path)):
         return False  # Only a second name, left by a move by links that was cut short.
     journaled = found.sha256 is not None and found.sha256 in (
         operation.before.sha256,
@@ -251,12 +251,23 @@ def _will_change(disk: Disk, operation: Operation) -> None:
         disk.vacated.add(operation.path)
 
 
-def _current(disk: Disk, path: str, *, digest: bool = True) -> Entry:
+def _describe(disk: Disk, operation: Operation, place: Place) -> Entry:
+    """With a digest, unless it is the operation's moved file, which is known by its inode."""
+    moved = [entry for entry in (operation.before, operation.after) if entry.moved is not None]
+    status = place.stat() if moved and not disk.copied else None
+    is_moved = status is not None and any(entries.is_moved_file(status, e) for e in moved)
+    return entries.describe(place, digest=not is_moved)
+
+
+def _current(disk: Disk, path: str, judging: Operation | None = None) -> Entry:
+    """Only for ``judging`` an operation does it have a digest."""
     try:
         target = disk.tree.reach(path)
     except LinkInPathError as error:  # The file may be wherever that leads.
         return Entry(kind=Kind.OTHER, behind=error.link)
-    return MISSING if target is None else entries.describe(target, digest=digest)
+    if target is None:
+        return MISSING
+    return _describe(disk, judging, target) if judging else entries.describe(target, digest=False)
 
 
 def _is(disk: Disk, found: Entry, wanted: Entry, other: Entry) -> bool:
@@ -286,12 +297,12 @@ def _was_swapped(disk: Disk, operation: Operation, found: Entry) -> bool:
     if _is(disk, found, after, before):
         # When old and new are alike, only the inode tells. In a copy either answer is right.
         return _is(disk, found, before, after) and entries.same_inode(found, before)
-    is_base = found.sha256 == before.sha256 if before.sha256 else _is(disk, found, before, after)
+    is_base = _is(disk, found, before, after) if before.moved else found.sha256 == before.sha256
     return _is_sealed(disk, operation) or is_base
 
 
 def _observe_append(disk: Disk, operation: Operation) -> Observation:
-    current = _current(disk, operation.path, digest=False)
+    current = _current(disk, operation.path)
     staged = appends.is_journaled(operation) or disk.space.slot(operation.slot).stat() is not None
     landed, ours, in_use = _is_sealed(disk, operation), False, False
     if current.kind is Kind.FILE:
@@ -329,7 +340,7 @@ def _revert_append(disk: Disk, operation: Operation, target: Place) -> None:
 def _restore_append(disk: Disk, operation: Operation) -> str:
     path = operation.path
     gone = StorageError(f"{path!r} no longer begins with its old content; use keep-current")
-    if _current(disk, path, digest=False).kind is not Kind.FILE:
+    if _current(disk, path).kind is not Kind.FILE:
         raise gone
     target = disk.tree.place(path)
     if appends.has_writer(disk, target):
@@ -367,7 +378,7 @@ def _take_back(disk: Disk, operation: Operation, slot: Place, target: Place) -> 
         # A full XFS has no room even for a name.
         if error.errno not in system.NO_SPACE:
             raise
-        if not _is(disk, entries.describe(target), operation.after, operation.before):
+        if not _is(disk, _describe(disk, operation, target), operation.after, operation.before):
             raise _contested(operation.path) from None
         target.unlink()
         return False

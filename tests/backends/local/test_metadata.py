@@ -63,7 +63,7 @@ def test_owner_attributes_and_acl_survive_a_replace_and_a_move(disk, data):
     with sync.transaction(disk.root) as tx:
         tx.move("a", "d/b")
     assert metadata(disk.root / "d/b") == before
-    assert (disk.root / "d/b").stat().st_mtime > 1
+    assert (disk.root / "d/b").stat().st_mtime == 1
 
 
 @SIZES

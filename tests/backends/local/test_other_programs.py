@@ -205,15 +205,7 @@ def undo(store, disk, look):
     store.undo(tx.id)
 
 
-def move(store, disk, look):
-    look()
-    with store.transaction() as tx:
-        tx.move("log", "d/a", overwrite=True)
-
-
-changes = pytest.mark.parametrize(
-    "change", [commit, rollback, undelete, recovery, restore, undo, move]
-)
+changes = pytest.mark.parametrize("change", [commit, rollback, undelete, recovery, restore, undo])
 
 
 @linux

@@ -228,17 +228,22 @@ def test_links_and_special_files_are_refused_by_name(store, disk, tmp_path, path
     (disk.root / "folder-link").symlink_to(outside.root)
     (disk.root / "dangling").symlink_to(outside.root / "nothing")
     os.mkfifo(disk.root / "fifo")
+    on_the_name_itself = [
+        lambda tx: tx.delete(path),
+        lambda tx: tx.move("d/a", path, overwrite=True),
+    ]
     before = exactly(disk.root)
     for call in (
         lambda tx: tx.write(path, b"x"),
         lambda tx: tx.write(path, bytes(2 << 20)),
         lambda tx: tx.append(path, b"x"),
-        lambda tx: tx.delete(path),
         lambda tx: tx.read(path),
-        lambda tx: tx.move("d/a", path, overwrite=True),
+        lambda tx: tx.stat(path),
+        *([] if path in ("link", "dangling") else on_the_name_itself),
     ):
         name = path.partition("/")[0]
-        with pytest.raises(so.InvalidInputError, match=f"'{name}' is a symbolic link"):
+        why = "FIFO" if name == "fifo" else "symbolic link.*follow_links"
+        with pytest.raises(so.InvalidInputError, match=f"'{name}' is a {why}"):
             with store.transaction() as tx:
                 tx.write("first", b"x")
                 call(tx)

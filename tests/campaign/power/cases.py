@@ -21,7 +21,7 @@ import saga_overlay as so
 from saga_overlay_backends.local import _system
 from tests.support.faults import fail, raising
 from tests.support.processes import crash
-from tests.support.trees import Disk, exactly, fill
+from tests.support.trees import Disk, exactly, fill, plant
 
 OLD = {"a": b"old a", "gone/b": b"old b", "log": b"1\n", "sub/c": b"old c", "sub/m": b"moving"}
 NEW = {"a": b"new a", "d/e/new": b"new", "log": b"1\n2\n", "sub/c": b"new c", "moved": b"moving"}
@@ -76,7 +76,10 @@ def tree(files):
     """What :func:`exactly` gives for these files."""
     folders = {str(parent) for name in files for parent in Path(name).parents[:-1]}
     return {name: (stat.S_IFDIR | MODES.get(name, 0o755), None) for name in folders} | {
-        name: (stat.S_IFREG | MODES.get(name, 0o644), data) for name, data in files.items()
+        name: (stat.S_IFLNK | 0o777, data.encode())
+        if isinstance(data, str)
+        else (stat.S_IFREG | MODES.get(name, 0o644), data)
+        for name, data in files.items()
     }
 
 
@@ -96,9 +99,10 @@ class Commit:
     resolve = None
 
     async def prepare(self, top):
-        root = fill(top / "store", self.old)
+        root = plant(top / "store", self.old)
         for name, (mode, _) in tree(self.old).items():
-            (root / name).chmod(stat.S_IMODE(mode))
+            if not stat.S_ISLNK(mode):
+                (root / name).chmod(stat.S_IMODE(mode))
         async with so.open_store(root):
             pass
 
@@ -605,6 +609,62 @@ class JoinedRollback(RollsBack, Joined):
     pass
 
 
+class Links(Commit):
+    """Each swap between a file, a directory and a link. A ``str`` stands for a link."""
+
+    undoable = True
+    LONG = "far/" * 40  # Too long to fit in the inode.
+    old = {"f2l": b"1", "f2d": b"2", "d2l/x": b"3", "d2f/x": b"4", "l2f": "a", "l2d": "d2f"}
+    old |= {"l2l": "c", "removed": "d", "leaves": "e"}
+    new = {"f2l": LONG, "f2d/x": b"5", "d2l": "f2d", "d2f": b"6", "l2f": b"7", "l2d/x": b"8"}
+    new |= {"l2l": "h", "made": "i", "arrives": "e"}
+
+    async def change(self, tx, top, world):
+        for path in ("f2d", "d2l", "d2f", "l2f", "l2d", "removed"):
+            await tx.delete(path, recursive=True)
+        await tx.move("leaves", "arrives")
+        for path, content in self.new.items():
+            if path != "arrives":
+                await (tx.symlink if isinstance(content, str) else tx.write)(path, content)
+
+
+class LinksRollback(RollsBack, Links):
+    undoable = False
+
+
+class Rotated(Commit):
+    """Files that move as themselves: onto each other, round in a ring, and with their directory."""
+
+    undoable = True
+    old = {"log": b"3", "log.1": b"2", "log.2": b"1", "x": b"x", "y": b"y", "dir/z": b"z"}
+    new = {"log": b"", "log.1": b"3", "log.2": b"2", "x": b"y", "y": b"x", "other/z": b"z"}
+
+    async def change(self, tx, top, world):
+        moves = [("log.1", "log.2"), ("log", "log.1"), ("x", "t"), ("y", "x"), ("t", "y")]
+        for source, target in [*moves, ("dir", "other")]:
+            await tx.move(source, target, overwrite=True)
+        await tx.write("log", b"")
+
+
+class RotatedRollback(RollsBack, Rotated):
+    undoable = False
+
+
+class MovedBackRollback(Commit):
+    """A file without a digest goes from name to name in several batches, and comes back."""
+
+    old = new = {"a": b"x" * 1_100_000}
+
+    async def change(self, tx, top, world):
+        for source, target in ["ab", "bc", "ca"]:
+            await tx.move(source, target)
+            await tx.publish()
+        await tx.rollback()
+
+    def judge(self, top, world):
+        assert exactly(top / "store") == tree(self.old)
+
+
 CASES = {
     "commit": Commit(),
     "rollback": Rollback(),
@@ -635,6 +695,11 @@ CASES = {
     "refilled-rollback": RefilledRollback(),
     "moved-over": MovedOver(),
     "append-second": AppendSecond(),
+    "links": Links(),
+    "links-rollback": LinksRollback(),
+    "rotated": Rotated(),
+    "rotated-rollback": RotatedRollback(),
+    "moved-back-rollback": MovedBackRollback(),
 }
 
 

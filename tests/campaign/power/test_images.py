@@ -16,6 +16,7 @@ from tests.support.processes import killed_at_write
 KINDS = ["ext4", "xfs", "btrfs", "ext4-without-journal"]
 
 TEARING = ["commit", "rollback", "undoable", "contested", "refilled-rollback", "torn-no-links"]
+TEARING += ["links", "rotated"]
 
 
 @pytest.fixture

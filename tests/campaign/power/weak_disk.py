@@ -7,6 +7,7 @@ any of the changes that are not flushed yet may be lost, within these rules:
 - A flush of a file or directory covers its mode and what is in it, and not its own name.
 - Changes of one name or of one file's content land in their order, as do removals of its names.
 - A change in a directory lands after that directory's rename, and before its removal.
+- A link is whole from the start. Only the loop images show whether its inode is flushed.
 - A file may have its new length, with zeros for the new bytes.
 
 In a case that ``tears``, as on ext4 without a journal, each name lands by itself. So a rename can
@@ -235,6 +236,9 @@ class WeakDisk(contextlib.ExitStack):
             awaits = frozenset({*names, *moved, *_tag("moved", owners), *_tag("in", gone)})
             self._events.append(Change(names, owners, touches, awaits, where))
         for key, (mode, data) in contents.items():
+            if stat.S_ISLNK(mode):
+                self._born[key] = mode, data
+                continue
             if key not in seen:
                 self._born[key] = mode, data and b""
             if key in seen or data:
@@ -249,12 +253,14 @@ class WeakDisk(contextlib.ExitStack):
             status = os.lstat(path)
             if status.st_ino not in self._pinned:  # So that its number is not used again.
                 self._pinned.add(status.st_ino)
-                self.callback(os.close, os.open(path, os.O_RDONLY))
+                self.callback(os.close, os.open(path, os.O_PATH | os.O_NOFOLLOW))
             inode, data = self._numbers.get(status.st_ino, status.st_ino), None
             paths.setdefault(inode, path.removeprefix(str(self.top)))
             if stat.S_ISDIR(status.st_mode):
                 for name in sorted(os.listdir(path)):
                     state[inode, name] = visit(f"{path}/{name}")
+            elif stat.S_ISLNK(status.st_mode):
+                data = os.fsencode(os.readlink(path))
             else:
                 with open(path, "rb", buffering=0) as file:
                     data = _shared(file.readall())
@@ -273,7 +279,7 @@ class WeakDisk(contextlib.ExitStack):
         def make(path, inode):
             mode, data = self._seen[inode, ITSELF]
             if made.setdefault(inode, path) != path:
-                return os.link(made[inode], path)
+                return os.link(made[inode], path, follow_symlinks=False)
             if data is None:
                 os.mkdir(path)
                 # Which name of a directory comes first, and so stays, varies with the state.
@@ -282,10 +288,13 @@ class WeakDisk(contextlib.ExitStack):
                         self._drop(inode, name)
                     else:
                         make(f"{path}/{name}", child)
+            elif stat.S_ISLNK(mode):
+                os.symlink(data, path)
             else:
                 Path(path).write_bytes(data)
-            os.chmod(path, stat.S_IMODE(mode))
-            self._numbers[os.stat(path).st_ino] = inode
+            if not stat.S_ISLNK(mode):
+                os.chmod(path, stat.S_IMODE(mode))
+            self._numbers[os.lstat(path).st_ino] = inode
             return None
 
         make(str(self.top), top)

@@ -252,6 +252,12 @@ class Stores(RuleBasedStateMachine):
             below([path], folder) for story in self.unsettled() for folder in story.folders
         ) or any(how == "delete" or (unchanged and story not in self.dead) for story in holders):
             return
+        # On disk a file that is being moved takes an edit along, to whichever name it ends with.
+        moves = [
+            c[1] for story in holders for c in story.calls if c[0].startswith(("move", "undo"))
+        ]
+        if moves and (file := self.bench.root / path).is_file() and file.stat().st_nlink > 1:
+            return
         self.meet(Story(tops={top(path)}))
         for story in holders:
             base = story.contested.setdefault(path, self.files.get(path))
