@@ -82,8 +82,9 @@ class Opener:
                 lambda: read_overlay(found, excludes, monitor), on_interrupt=monitor.stop
             )
         origin = Origin(shown(found.location), place_of(found))
+        new_spool, is_store = lambda: self._spool(origin), isinstance(source, OpenTarget)
         return await read_directory(
-            found, lambda: self._spool(origin), excludes, monitor, own, self._mirrors
+            found, new_spool, excludes, monitor, own, self._mirrors, is_store=is_store
         )
 
     async def read_commit(self, source: Source, ref: str) -> Overlay:

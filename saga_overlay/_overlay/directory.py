@@ -32,6 +32,8 @@ async def read_directory(
     monitor: Monitor,
     own: str | None,
     mirrors: Mirrors,
+    *,
+    is_store: bool,
 ) -> Overlay:
     """``own`` is the transaction that it is read for, which may see what it has published."""
 
@@ -43,7 +45,7 @@ async def read_directory(
         )
 
     def read_if_plain() -> Overlay | None:
-        if _is_in_a_store(backend, ()):
+        if is_store or _is_in_a_store(backend, ()):
             return None
         try:
             overlay = read()

@@ -148,7 +148,7 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
         return False
     if _is_moved_elsewhere(disk, operation, slot, committed=committed):
         return False
-    found = entries.describe(slot)
+    found = _describe(disk, operation, slot)
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:
             return bool(os.listdir(directory))
@@ -175,6 +175,9 @@ def _is_moved_elsewhere(disk: Disk, operation: Operation, slot: Place, *, commit
 def _displaced(
     disk: Disk, operation: Operation, ours: bool, current: Entry, backup: Entry
 ) -> Observation:
+    base = operation.before
+    if base.moved is not None and not disk.copied and _is(disk, current, base, operation.after):
+        return Observation(landed=False)  # A torn rename has left it with both names.
     damaged = operation.before.kind in LEAVES and _is_damaged(disk, operation, backup)
     return Observation(landed=True, ours=ours, current=current, backup=backup, damaged=damaged)
 
