@@ -156,7 +156,7 @@ class Coordinator:
             self._verify(everything=not record.compensates)
             self.lead.append(record)
 
-        await self._publish_and(journal, everything=not record.compensates)
+        await self._publish_and(journal)
 
     async def run_step(self, step: Step) -> Any:
         with self._running(step) as (run, context, shield):

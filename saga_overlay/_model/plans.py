@@ -115,7 +115,8 @@ class _Options(msgspec.Struct, omit_defaults=True):
     prune: bool
     exclude: tuple[str, ...]
     zip_encoding: str | None = None
-    links: LinkPolicy = "auto"
+    #: Format 1 has none.
+    links: LinkPolicy | None = None
     source_commit: str | None = None
 
 
@@ -249,7 +250,7 @@ def _checked(document: _Document, place: int) -> Plan:
         prune=options.prune,
         exclude=options.exclude,
         zip_encoding=options.zip_encoding,
-        links=options.links,
+        links=options.links or "auto",
         copies_links=target.copies_links,
         source_commit=options.source_commit,
         directories=tuple(_path(path, f"{at}.directories") for path in target.directories),

@@ -318,6 +318,22 @@ class Conformance:
         expected = {"old", "new", "stuck"} if for_good else {"old", "new"}
         assert outcomes == expected if tried > n else outcomes <= expected
 
+    def test_links_and_empty_directories(self, backend: Backend) -> None:
+        _require(backend, "links")
+        _fill(backend, {"file": b"old", "folder/x": b"x"})
+        with sync.open_store(backend) as store:
+            with store.transaction(undoable=True) as tx:
+                tx.symlink("file", "folder/x")
+                tx.symlink("link", "folder")
+                tx.mkdir("empty")
+            found = backend.inspect(["file", "link/x"], digest=True)
+            assert (found["file"].link, found["link/x"].behind) == ("folder/x", "link")
+            assert (backend.open("file"), backend.scan("")["link"]) == (Kind.LINK, Kind.LINK)
+            assert ("empty" in backend.scan("")) == backend.capabilities.directories
+            store.undo(tx.id)
+        assert _files(backend) == {"file": b"old", "folder/x": b"x"}
+        assert backend.scan("").keys() == {"file", "folder", "folder/x"}
+
     def test_each_call_of_recovery_fails(self, backend: Backend) -> None:
         """Each recoverer takes over from the last, and gets one call further."""
         _fill(backend, _OLD, "s")
