@@ -331,6 +331,7 @@ def test_what_cannot_be_copied_or_staged_is_refused(disk):
         with pytest.raises(so.InvalidInputError, match="FIFO"), tx.stage_dir("e") as folder:
             (folder / "a").unlink()
             os.mkfifo(folder / "pipe")
+    (disk.root / "d/link").unlink()
     assert (changes(tx), disk.files()) == ({}, {"d/a": b"1", "e/a": b"2"})
 
 

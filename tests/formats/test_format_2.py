@@ -1,4 +1,4 @@
-"""``2/trees.json`` has a store with links and moves, in its history and in a crashed transaction."""
+"""``2/trees.json`` has links and moves, in a history entry and in a crashed transaction."""
 
 import json
 from pathlib import Path

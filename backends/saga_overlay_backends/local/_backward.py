@@ -148,7 +148,7 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
         return False
     if _is_moved_elsewhere(disk, operation, slot, committed=committed):
         return False
-    found = _describe(disk, operation, slot)
+    found = entries.describe(slot)
     if found.kind is Kind.DIRECTORY:
         with opened(slot, DIRECTORY) as directory:
             return bool(os.listdir(directory))
@@ -169,7 +169,7 @@ def _is_moved_elsewhere(disk: Disk, operation: Operation, slot: Place, *, commit
         return False
     if committed:
         return entries.is_moved_file(status, before)
-    return entries.is_moved_file(status, after) and status.st_nlink > 1
+    return status.st_nlink > 1 and any(entries.is_moved_file(status, e) for e in (before, after))
 
 
 def _displaced(

@@ -253,7 +253,9 @@ class WeakDisk(contextlib.ExitStack):
             status = os.lstat(path)
             if status.st_ino not in self._pinned:  # So that its number is not used again.
                 self._pinned.add(status.st_ino)
-                self.callback(os.close, os.open(path, os.O_PATH | os.O_NOFOLLOW))
+                # A reader also keeps the library from taking a lease, which would stop this scan.
+                how = os.O_PATH | os.O_NOFOLLOW if stat.S_ISLNK(status.st_mode) else os.O_RDONLY
+                self.callback(os.close, os.open(path, how))
             inode, data = self._numbers.get(status.st_ino, status.st_ino), None
             paths.setdefault(inode, path.removeprefix(str(self.top)))
             if stat.S_ISDIR(status.st_mode):
