@@ -50,9 +50,10 @@ async def _describe(view: View, listing: Mapping[str, Kind]) -> dict[str, Info]:
     """In remote storage a directory has nothing to tell, so it is not asked."""
     wanted = (Kind.FILE, Kind.DIRECTORY) if view.is_local else (Kind.FILE,)
     infos = await view.infos(path for path, kind in listing.items() if kind in wanted)
+    infos |= await view.behind([path for path, kind in listing.items() if kind is Kind.LINK])
     found = {}
     for path, kind in listing.items():
-        info = await view.behind(path) if kind is Kind.LINK else infos.get(path, Info(kind))
+        info = infos.get(path, Info(kind))
         if info.kind in (Kind.FILE, Kind.DIRECTORY) and kind in (info.kind, Kind.LINK):
             found[path] = info
     return found

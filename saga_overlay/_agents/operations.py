@@ -10,7 +10,6 @@ from typing import Protocol
 from saga_overlay._agents import text
 from saga_overlay._agents.paths import SPECIAL, not_regular, os_error
 from saga_overlay._agents.view import View
-from saga_overlay._model.errors import InvalidInputError
 from saga_overlay.backend import Kind
 
 
@@ -61,13 +60,13 @@ class Write:
 
     async def apply(self, view: View) -> None:
         problems: dict[int, OSError] = {}
-        files = []
+        real, files = await view.locate_each(self.paths), []
         for index, (path, data) in enumerate(self.files):
-            try:
-                files.append((await view.locate(path), data))
-            except InvalidInputError as error:
+            if isinstance(found := real[path], str):
+                files.append((found, data))
+            else:
                 files.append(("", data))
-                problems[index] = os_error(errno.ELOOP, path, str(error))
+                problems[index] = os_error(errno.ELOOP, path, str(found))
         await view.infos(path for path, _ in files)
         for index, (path, data) in enumerate(files):
             if problem := problems.get(index) or await _in_the_way(view, path):

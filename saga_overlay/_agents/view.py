@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha256
@@ -54,7 +54,7 @@ class View:
         self._base = changes.base
         self._infos = {"": Info(Kind.DIRECTORY)}
         self._digests: dict[str, str | None] = {}
-        self.locate = changes.locate
+        self.locate, self.locate_each = changes.locate, changes.locate_each
 
     @property
     def is_local(self) -> bool:
@@ -88,12 +88,12 @@ class View:
             for path, found in staged.items()
         }
 
-    async def behind(self, link: str) -> Info:
-        """What a link leads to. It is missing if that cannot be reached."""
-        try:
-            return await self.info(await self.locate(link, new=False))
-        except InvalidInputError:
-            return Info(Kind.MISSING)
+    async def behind(self, links: Collection[str]) -> dict[str, Info]:
+        """What each link leads to, if that can be reached."""
+        found = await self.locate_each(links, new=False)
+        real = {link: path for link, path in found.items() if isinstance(path, str)}
+        infos = await self.infos(real.values())
+        return {link: infos[path] for link, path in real.items()}
 
     async def obstacle(self, path: str) -> tuple[str, Kind] | None:
         """The ancestor of a path that is there, and is not a directory."""

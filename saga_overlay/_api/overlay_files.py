@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from saga_overlay._api.files import Files, must_be_awaited
 from saga_overlay._api.gate import Gate
@@ -29,6 +29,8 @@ from saga_overlay._overlay.source import Overlay, vet
 from saga_overlay._runtime.interrupts import io, io_regardless
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
+
+_T = TypeVar("_T")
 
 
 class OverlayFiles(Files):
@@ -68,7 +70,7 @@ async def lay_out(
     intos, prune = _into_of_each(options.get("into", ""), targets), options.get("prune", False)
     excludes, encoding = Excludes(options.get("exclude", ())), options.get("zip_encoding")
     links, ref = check_policy(options.get("links", "auto")), options.get("source_ref")
-    expected = _check_bases(options.get("expect_bases"))
+    bases = _bases_of_each(options.get("expect_bases"), targets)
     places: Sequence[Into | Mapping[str, object]] = intos
     if given is not None:
         plan = await io(lambda: check_plan(given))
@@ -100,7 +102,10 @@ async def lay_out(
             layouts = [Layout.of(overlay, intos[0], prune)] * len(intos)
         else:
             layouts = [Layout.of(overlay, into, prune) for into in intos]
-        yield [dataclasses.replace(layout, expected=expected) for layout in layouts]
+        yield [
+            dataclasses.replace(one, expected=each)
+            for one, each in zip(layouts, bases, strict=True)
+        ]
     finally:
         await io_regardless(stack.close)
 
@@ -108,10 +113,20 @@ async def lay_out(
 def _into_of_each(into: Into | Mapping[Any, Into], targets: Sequence[object]) -> list[Into]:
     if not isinstance(into, Mapping):
         return [list(into) if isinstance(into, Iterator) else into] * max(len(targets), 1)
-    own = {_identity(target): value for target, value in into.items()}
-    if len(own) != len(into) or own.keys() != set(map(_identity, targets)):
-        raise InvalidInputError("a mapping for into must have each target as a key, and no other")
-    return [_into_of_each(own[_identity(target)], ())[0] for target in targets]
+    return [_into_of_each(own, ())[0] for own in _by_target(into, targets, "into")]
+
+
+def _bases_of_each(given: object, targets: Sequence[object]) -> list[dict[str, str | None]]:
+    if isinstance(given, Mapping) and any(isinstance(own, Mapping) for own in given.values()):
+        return list(map(_check_bases, _by_target(given, targets, "expect_bases")))
+    return [_check_bases(given)] * max(len(targets), 1)
+
+
+def _by_target(given: Mapping[Any, _T], targets: Sequence[object], option: str) -> list[_T]:
+    own = {_identity(target): value for target, value in given.items()}
+    if len(own) != len(given) or own.keys() != set(map(_identity, targets)):
+        raise InvalidInputError(f"this {option} must have each target as a key, and no other")
+    return [own[_identity(target)] for target in targets]
 
 
 def _identity(target: object) -> object:

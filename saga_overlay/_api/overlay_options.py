@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict, cast
+from typing import Any, TypeAlias, TypedDict, cast
 
 from saga_overlay._api.targets import StoreOptions
 from saga_overlay._model.links import LinkPolicy
@@ -11,6 +11,8 @@ from saga_overlay._model.paths import PathArg
 from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import Absent
 from saga_overlay._overlay.layout import Into
+
+Bases: TypeAlias = Mapping[str, str | Absent | None]
 
 
 class SourceOptions(TypedDict, total=False):
@@ -45,7 +47,8 @@ class OverlayOptions(PlanOptions, total=False):
     #: It supplies the options, and is refused if the source or the target is no longer as it was.
     plan: Plan | PathArg | None
     #: Refuse a target unless these paths have these digests. ``None`` or ``ABSENT`` is no file.
-    expect_bases: Mapping[str, str | Absent | None] | None
+    #: As with ``into``, each target can have its own.
+    expect_bases: Bases | Mapping[Any, Bases] | None
 
 
 class ApplyOptions(OverlayOptions, StoreOptions, total=False):

@@ -10,7 +10,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Final, NamedTuple, TypeAlias
 
-from saga_overlay._api.targets import OpenTarget, directory_of, open_backend, shown, where
+from saga_overlay._api.targets import (
+    OpenTarget,
+    directory_of,
+    local_path,
+    open_backend,
+    shown,
+    where,
+)
 from saga_overlay._changes.content import open_local
 from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._model.errors import InvalidInputError, NotFoundError
@@ -89,7 +96,7 @@ class Opener:
 
     async def read_commit(self, source: Source, ref: str) -> Overlay:
         def work() -> Overlay:
-            if (folder := directory_of(source)) is None or folder.is_file():
+            if (folder := local_path(source)) is None:
                 raise InvalidInputError("source_ref needs a folder of a local git repository")
             # No place, since what is written to the folder does not change the commit.
             spool = self._spool(Origin(str(folder)))

@@ -45,7 +45,7 @@ from saga_overlay._model.errors import (
     TransactionClosedError,
     UnsupportedError,
 )
-from saga_overlay._model.paths import PathArg, as_given, check_path, check_prefix
+from saga_overlay._model.paths import PathArg, check_path, check_prefix
 from saga_overlay._model.results import (
     Capabilities,
     Commit,
@@ -202,10 +202,11 @@ class Store(OpenTarget):
         self, prefix: PathArg = "", *, wait_timeout: float = 60.0
     ) -> Mapping[str, bytes]:
         """The files below a directory in one committed state, never a mix. It only reads."""
-        real = await self._locate(given := check_prefix(prefix), Kind.DIRECTORY)
+        name, context = check_prefix(prefix), self._context
+        self._check()
         check_transaction_options(None, wait_timeout, None)
-        rename = None if real == given else lambda path: as_given(path, real, given)
-        return await snapshot(self._backend, real, wait_timeout, self._context.snapshots, rename)
+        follows = context.follow_links
+        return await snapshot(self._backend, name, wait_timeout, context.snapshots, follows=follows)
 
     async def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
         """The undoable transactions that changed something below a directory, newest first."""

@@ -16,7 +16,7 @@ import contextlib
 import copy
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import BinaryIO, NamedTuple, NoReturn, TypeVar
 
 from saga_overlay._changes.base import Base
@@ -137,11 +137,22 @@ class ChangeSet:
         link at its end is meant as itself.
         """
         if self.follows and self.backend.capabilities.links:
-            follower = Follower(self.base, self.spelling, path)
-            while (real := follower.attempt(self.staged, self.reads, last=last)) is None:
-                await follower.learn()
+            if not isinstance(real := (await self._follow([path], last=last))[path], str):
+                raise real
             path = real
         return await self.spell(path, new=new)
+
+    async def locate_each(
+        self, paths: Collection[str], *, new: bool = True
+    ) -> dict[str, str | InvalidInputError]:
+        """As :meth:`locate`, with few thread hops, and with each refusal as a result."""
+        found: dict[str, str | InvalidInputError] = {path: path for path in paths}
+        if self.follows and self.backend.capabilities.links:
+            found |= await self._follow(found, last=True)
+        return {
+            path: await self.spell(real, new=new) if isinstance(real, str) else real
+            for path, real in found.items()
+        }
 
     async def spell(self, path: str, *, new: bool = True) -> str:
         """As :meth:`locate`, but no link is followed."""
@@ -299,15 +310,27 @@ class ChangeSet:
                 return {}
             raise
 
+    async def _follow(
+        self, paths: Collection[str], *, last: bool
+    ) -> dict[str, str | InvalidInputError]:
+        follower = Follower(self.base, self.spelling, self.reads, lambda: self.staged)
+        return await follower.run(paths, last=last)
+
+    def staged_link_at(self, path: str) -> str | None:
+        """The staged link that a path is, or is below."""
+        files = self.staged.files
+        for name in (path, *ancestors(path)) if files else ():
+            if (file := files.get(name)) is not None and file.link is not None:
+                return name
+        return None
+
     def _has_replaced(self, link: str | None) -> bool:
         """Whether a stored link has been deleted or replaced, and so is in no path's way."""
         return link is not None and link in self.staged.files
 
     def _refuse_staged_link(self, path: str) -> None:
-        files = self.staged.files
-        for name in (path, *ancestors(path)) if files else ():
-            if (file := files.get(name)) is not None and file.link is not None:
-                raise link_in_path(name)
+        if (link := self.staged_link_at(path)) is not None:
+            raise link_in_path(link)
 
     def _open_base(self, base: str | None, buffer: bool) -> tuple[Entry, BinaryIO]:
         try:

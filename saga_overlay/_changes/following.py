@@ -1,6 +1,12 @@
-"""Follows the links in a path, staged or stored, as far as they stay inside the root."""
+"""Follows the links in paths, staged or stored, as far as they stay inside the root."""
 
 from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
 
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.reads import Reads
@@ -12,57 +18,101 @@ from saga_overlay._model.paths import normal_form, with_ancestors
 from saga_overlay.backend import Entry, Kind
 
 
-class _UnknownError(Exception):
-    """The walk has come to a path that the store has yet to be asked about."""
+class _Known(NamedTuple):
+    #: The spelling that counts.
+    name: str
+    entry: Entry
+    #: A link's target, as :func:`from_inside` gives it.
+    target: str | None
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+
+class _UnknownError(Exception):
+    """A walk has come to a path that the store has yet to be asked about."""
 
 
 class Follower:
-    """For one path. The result has no link in it, so the backend never has to follow one."""
+    """For one call. Its results have no link in them, so the backend never has to follow one."""
 
-    def __init__(self, base: Base, spelling: Spelling, path: str) -> None:
+    def __init__(
+        self, base: Base, spelling: Spelling, reads: Reads, staged: Callable[[], Staged]
+    ) -> None:
         self._base = base
         self._spelling = spelling
-        self._path = self._wanted = path
-        #: By each spelling that was met: the one that counts, and what is stored there.
-        self._known: dict[str, tuple[str, Entry]] = {}
+        self._reads = reads
+        self._staged = staged
+        self._root = base.backend.local_root
+        self._known: dict[str, _Known] = {}
+        self._wanted: set[str] = set()
 
-    def attempt(self, staged: Staged, reads: Reads, *, last: bool) -> str | None:
-        """The real path, or ``None`` if :meth:`learn` must come first. Each link is a read."""
-        passed: dict[str, Entry] = {}
+    async def run(
+        self, paths: Collection[str], *, last: bool
+    ) -> dict[str, str | InvalidInputError]:
+        """Each round asks the store once for all the paths. Each link that is passed is a read."""
+        found: dict[str, str | InvalidInputError] = {}
+        self._wanted.update(paths)
+        while self._wanted:
+            await self._learn()
+            for path in paths:
+                with contextlib.suppress(_UnknownError):
+                    if path not in found:
+                        found[path] = self._walk(path, last)
+        return found
+
+    def _walk(self, path: str, last: bool) -> str | InvalidInputError:
+        staged, passed = self._staged(), list[_Known]()
 
         def target_of(path: str) -> str | None:
-            if path not in self._known:
-                raise _UnknownError(path)
-            name, entry = self._known[path]
-            if name in staged.files:
-                return None if (file := staged.files[name]) is None else file.link
-            if entry.kind is Kind.LINK:
-                passed[name] = entry
-            return entry.link
+            if (known := self._known.get(path)) is None:
+                self._wanted.add(normal_form(path))
+                raise _UnknownError
+            if known.name in staged.files:
+                return None if (file := staged.files[known.name]) is None else file.link
+            if known.target is not None:
+                passed.append(known)
+            return known.target
 
-        root = self._base.backend.local_root
+        def is_directory(path: str) -> bool:
+            name, entry, _ = self._known[path]
+            return (staged.kind(name) or entry.kind) is Kind.DIRECTORY
+
+        root = str(self._root) if self._root else None
         try:
-            real = follow(self._path, target_of, last=last, root=str(root) if root else None)
-        except _UnknownError as unknown:
-            self._wanted = normal_form(unknown.path)
-            return None
+            real = normal_form(
+                follow(path, target_of, last=last, root=root, is_directory=is_directory)
+            )
         except StrayLinkError as error:
-            raise InvalidInputError(f"{error}; name a path inside the store") from None
-        for name, entry in passed.items():
-            reads.saw(name, entry)
-        return normal_form(real)
+            return InvalidInputError(f"{error}; name a path inside the store")
+        except InvalidInputError as error:
+            return error
+        for name, entry, _ in passed:
+            self._reads.saw(name, entry)
+        return real
 
-    async def learn(self) -> None:
-        """The first look takes in the whole path, since most have no link in them."""
-        deepest = self._wanted if self._known else self._path
-        paths = sorted(with_ancestors([deepest]) - {""} - self._known.keys())
+    async def _learn(self) -> None:
+        deepest, self._wanted = list(self._wanted), set()
+        paths = sorted(with_ancestors(deepest) - {""} - self._known.keys())
 
-        def look() -> dict[str, tuple[str, Entry]]:
+        def look() -> dict[str, _Known]:
             spelt = self._spelling.of(paths, new=False)
             found = self._base.backend.inspect([*spelt.values()], digest=False)
-            return {path: (name, found[name]) for path, name in spelt.items()}
+            return {
+                path: _Known(name, found[name], from_inside(self._root, name, found[name].link))
+                for path, name in spelt.items()
+            }
 
-        self._known |= await self._base.look([deepest], look)
+        if paths:
+            self._known |= await self._base.look(deepest, look)
+
+
+def from_inside(root: Path | None, link: str, target: str | None) -> str | None:
+    """A target that comes to the root from outside, by any name, starts there instead. Blocks."""
+    if root is None or target is None:
+        return target
+    names, depth = target.split("/"), link.count("/")
+    if not (target.startswith("/") or names[: depth + 1] == [".."] * (depth + 1)):
+        return target
+    for end in range(1, len(names) + 1):
+        outer = (root / link).parent / ("/".join(names[:end]) or "/")
+        if (target.startswith("/") or end > depth + 1) and os.path.realpath(outer) == str(root):
+            return "/".join([str(root), *names[end:]])
+    return target

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Final, NamedTuple, Protocol
@@ -20,19 +19,22 @@ from saga_overlay._changes.content import chunks, measure
 from saga_overlay._changes.reads import is_listed
 from saga_overlay._changes.spelling import Spelling
 from saga_overlay._history.captures import Capture, Captured
+from saga_overlay._history.prefixes import committed_prefix
+from saga_overlay._history.stillness import Again, until_still, visible_claimants
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
+    InvalidInputError,
     JournalError,
     NotFoundError,
-    SagaError,
+    link_behind,
 )
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.paths import ancestors, as_given
 from saga_overlay._protocol import history, lifecycle
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.history import Trace
 from saga_overlay._recovery import journals
-from saga_overlay._recovery.rivals import Paths, nested_roots, visit
+from saga_overlay._recovery.rivals import Paths, nested_roots
 from saga_overlay._runtime import interrupts
 from saga_overlay.backend import (
     Backend,
@@ -41,7 +43,6 @@ from saga_overlay.backend import (
     Journal,
     Kind,
     Neighbour,
-    PrivateStateError,
     Skip,
     Verdict,
 )
@@ -66,24 +67,25 @@ class Copies(Protocol):
 
 
 async def snapshot(
-    backend: Backend,
-    prefix: str,
-    timeout: float,
-    earlier: dict[str, Captured],
-    rename: Callable[[str], str] | None = None,
+    backend: Backend, given: str, timeout: float, earlier: dict[str, Captured], *, follows: bool
 ) -> Mapping[str, bytes]:
     """``earlier`` remembers the latest ones by directory, where files are dear to read again."""
-    if backend.fold is not None:
-        spell = functools.partial(Spelling(backend).of, [prefix])
-        prefix = (await interrupts.look(spell, at=backend.location))[prefix]
-    copies = Capture(backend, prefix, earlier.get(prefix, Captured()))
-    await committed(backend, prefix, copies, timeout)
+    began, real = anyio.current_time(), await committed_prefix(backend, given, timeout, follows)
+    while True:
+        copies = Capture(backend, prefix := real, earlier.get(prefix, Captured()))
+        await committed(backend, prefix, copies, timeout)
+        if not backend.capabilities.links:
+            break
+        if (real := await committed_prefix(backend, given, timeout, follows)) == prefix:
+            break
+        if anyio.current_time() - began >= timeout:
+            raise ConflictError(ConflictReason.BUSY, [given], "a link on the way keeps changing")
     if backend.local_root is None:
         earlier.pop(prefix, None)
         earlier[prefix] = copies.captured
         if len(earlier) > _REMEMBERED:
             del earlier[next(iter(earlier))]
-    return await interrupts.io(lambda: copies.files(rename or str))
+    return await interrupts.io(lambda: copies.files(lambda path: as_given(path, prefix, given)))
 
 
 async def committed(
@@ -100,36 +102,8 @@ async def committed(
 
     What the caller's ``own`` transaction has published counts as committed.
     """
-    taker, began = _Taker(backend, prefix, copies, skip, own), anyio.current_time()
-    dead: set[str] = set()
-    while again := await interrupts.look(taker.attempt, on_interrupt=stop, at=backend.location):
-        if (culprit := again.culprit) is not None and not culprit.live:
-            # It may have died in the middle of this attempt, so it gets one more.
-            if culprit.id in dead:
-                raise await _stuck(backend, again, culprit)
-            dead.add(culprit.id)
-        if (waited := anyio.current_time() - began) >= timeout:
-            detail = f"no still moment in {timeout:g} s: {again.why}"
-            raise ConflictError(ConflictReason.BUSY, [prefix], detail)
-        await anyio.sleep(min(0.001 + waited / 16, 0.25) * random.random())
-
-
-async def _stuck(own: Backend, again: _Again, culprit: Claimant) -> SagaError:
-    store = again.neighbour
-    async with visit(store, writing=False) if store else contextlib.nullcontext(own) as backend:
-        return await interrupts.look(
-            lambda: journals.stuck(backend, culprit, again.why), at=backend.location
-        )
-
-
-@dataclass
-class _Again(Exception):
-    """This attempt saw no single state. If its ``culprit`` is dead, no later one will."""
-
-    why: str
-    culprit: Claimant | None = None
-    #: Where that is, if not in the store itself.
-    neighbour: Neighbour | None = None
+    taker = _Taker(backend, prefix, copies, skip, own)
+    await until_still(backend, prefix, taker.attempt, timeout, stop)
 
 
 class _Store(NamedTuple):
@@ -149,8 +123,8 @@ class _Pending:
     #: What it has done below the directory, by the path that the snapshot has for it.
     traces: dict[str, Trace]
 
-    def again(self, why: str) -> _Again:
-        return _Again(why, self.claimant, self.store.neighbour)
+    def again(self, why: str) -> Again:
+        return Again(why, self.claimant, self.store.neighbour)
 
 
 class _Taker:
@@ -165,16 +139,16 @@ class _Taker:
         self._neighbours: set[Neighbour] | None = None
         self._spelling = Spelling(backend)
 
-    def attempt(self) -> _Again | None:
+    def attempt(self) -> Again | None:
         try:
             with contextlib.ExitStack() as stack:
                 self._attempt(self._open_stores(stack))
-        except _Again as again:
+        except Again as again:
             return again
         except ConflictError as error:
             if error.reason is ConflictReason.ROOT_CHANGED:
                 raise
-            return _Again(f"{error.paths[0]!r} changed")
+            return Again(f"{error.paths[0]!r} changed")
         return None
 
     def _attempt(self, stores: list[_Store]) -> None:
@@ -183,7 +157,7 @@ class _Taker:
             captured = self._copies.capture()
             known, self._neighbours = self._neighbours, self._find_neighbours(nested=True)
         if self._neighbours != known:
-            raise _Again("another store has some of its files")
+            raise Again("another store has some of its files")
         self._spelling = Spelling(self._backend)
         self._spelling.of([self._prefix, *captured] if self._backend.fold else ())
         pending = self._journals(stores)
@@ -194,12 +168,12 @@ class _Taker:
             first, again = found.journal, self._read(found.store, found.claimant).journal
             grown = again.records[: len(first.records)] == first.records
             if not grown or lifecycle.outcome(again.verdicts) is not Verdict.ABORT:
-                raise _Again(f"transaction {found.claimant.id} has just ended")
+                raise Again(f"transaction {found.claimant.id} has just ended")
         traces = [(found, path, t) for found in undecided for path, t in found.traces.items()]
         # What is only appended to is its own backup, so it has to be the right file.
         replaced = {path for _, path, t in traces if t.holder is not None or t.was is not Kind.FILE}
         if changed := self._copies.changed(replaced):
-            raise _Again(f"{changed[0]!r} changed")
+            raise Again(f"{changed[0]!r} changed")
         # A file that both looks missed may have been there in between, and been deleted again:
         # by a transaction that is still pending, or by one that has ended.
         seen = {*captured, *replaced}
@@ -207,9 +181,9 @@ class _Taker:
         for later in self._journals(stores, besides=decided):
             for path, trace in later.traces.items():
                 if trace.was is Kind.FILE and path not in seen:
-                    raise _Again(f"{path!r} was deleted")
+                    raise Again(f"{path!r} was deleted")
         if list(map(self._deletions, stores)) != deletions:
-            raise _Again("a directory changed")
+            raise Again("a directory changed")
         for found, path, trace in traces:
             if trace.was is Kind.FILE:
                 self._restore(found, path, trace, captured=path in captured)
@@ -237,7 +211,11 @@ class _Taker:
     def _find_neighbours(self, *, nested: bool) -> set[Neighbour]:
         roots = {self._prefix, *ancestors(self._prefix)} - {""}
         if nested:
-            roots |= nested_roots(self._backend.scan(self._prefix, self._skip))
+            try:
+                roots |= nested_roots(self._backend.scan(self._prefix, self._skip))
+            except InvalidInputError as error:
+                if link_behind(error) is None:  # Otherwise that link is not committed yet.
+                    raise
         return set(self._backend.neighbours(roots))
 
     def _is_undecided(self, found: _Pending) -> bool:
@@ -252,7 +230,7 @@ class _Taker:
             wanted = Footprint(reads=[store.prefix]).renamed(fold)
             found += [
                 self._read(store, claimant)
-                for claimant in _claimants(store.backend)
+                for claimant in visible_claimants(store.backend)
                 if claimant.id not in besides
                 and claimant.id != self._own
                 and wanted.contested(Footprint.of(claimant).renamed(fold))
@@ -264,7 +242,7 @@ class _Taker:
             journal, done = journals.read(store.backend, claimant.id)
         except JournalError as error:
             why = f"its journal cannot be used: {error}"
-            raise _Again(why, claimant, store.neighbour) from None
+            raise Again(why, claimant, store.neighbour) from None
         rename = Paths(store.neighbour, self._backend.fold).ours if store.neighbour else str
         traces = {path: t for t in history.traces(done) if (path := rename(t.path))}
         spelt = self._spelling.of(traces)
@@ -304,18 +282,6 @@ class _Taker:
             ):
                 return
         raise found.again(f"the committed version of {path!r} is not to be found")
-
-
-def _claimants(backend: Backend) -> list[Claimant]:
-    try:
-        return backend.claimants()
-    except PrivateStateError as error:
-        if error.publishing:
-            raise _Again(
-                f"transaction {error.publishing[0]} is publishing or needs recovery, and this "
-                "user may not read its journal"
-            ) from None
-        return []
 
 
 def _from_start(file: BinaryIO) -> Iterator[bytes]:

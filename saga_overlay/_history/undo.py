@@ -119,16 +119,16 @@ class _Undo:
             if trace.holder is not None and moved is None:
                 staged.revived[path] = self._id, trace.holder
             last = trace.operations[-1]
-            written = last.action is not Action.APPEND and last.after.moved is None
-            if last.after.kind is Kind.FILE and written:
+            if last.after.kind is Kind.FILE and last.action is not Action.APPEND:
                 staged.left[path] = last.after
 
     def _look(self, tick: Tick) -> dict[str, Entry]:
         """A large file that was moved has no digest to be compared with, so it is not read."""
+        arrivals = set(self._moves.values())
         unread = {
-            target
+            trace.path
             for trace in self._traces
-            if (target := self._moves.get(trace.path)) and not trace.operations[0].before.sha256
+            if trace.path in arrivals and trace.operations[-1].after.sha256 is None
         }
         rest = [trace.path for trace in self._traces if trace.path not in unread]
         found = self._backend.inspect(rest, digest=True, tick=tick)
@@ -162,7 +162,7 @@ class _Undo:
         if now.kind is not last.after.kind:
             return False
         if last.after.sha256 is None:
-            # Whatever else has changed in it goes back with it, or else into this undo's history.
+            # The backend compares its sample. Whatever else has changed goes back with it.
             return now.size == last.after.size
         if last.action is not Action.APPEND:
             same_mode = None in (now.mode, last.after.mode) or now.mode == last.after.mode

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import msgspec
 
 from saga_overlay._changes.reads import is_listed
+from saga_overlay._changes.refusals import refuse_if_behind_link
 from saga_overlay._model.errors import IntegrityError, InvalidInputError, name_paths, stale_bases
 from saga_overlay._model.links import LinkPolicy
 from saga_overlay._model.paths import check_prefix, is_within, normal_form
@@ -114,6 +115,8 @@ def check_bases(layout: Layout, stored: Mapping[str, Entry], unwanted: Collectio
             head = f"the target is not as the plan found {plan.store!r}"
             advice = "look at these files, then plan again"
             raise stale_bases(f"{head}; {advice}", missing, unexpected, drifted)
+    for path in layout.expected:
+        refuse_if_behind_link(stored[path])
     if any(differences := _compare(layout.expected, stored, None)):
         raise stale_bases(
             "the target is not as expect_bases says; look at these files", *differences

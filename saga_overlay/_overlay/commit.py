@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import stat
 from pathlib import Path
 from typing import Final
@@ -23,10 +24,11 @@ _LFS_POINTER_BYTES: Final = 1024
 
 def read_commit(folder: Path, ref: str, spool: Spool, excludes: Excludes, monitor: Monitor) -> None:
     """The blobs are taken as git stores them, so every clone gives the same digest."""
-    source, names = str(folder), Names(str(folder), excludes)
-    with run_git(folder, "rev-parse", "--is-bare-repository") as git:
+    source, names, (top, inner) = str(folder), Names(str(folder), excludes), _split(folder)
+    with run_git(top, "rev-parse", "--is-bare-repository") as git:
         bare = b"".join(git.output()).strip() == b"true"
-    with open_commit(folder, ref, None, bare=bare) as commit:
+    with open_commit(top, ref, None, bare=bare) as commit:
+        commit.descend(inner)
         if not stat.S_ISDIR(commit.mode("")):
             raise NotFoundError(f"the commit {ref!r} has no folder {source!r}; check both")
         listing = commit.scan("", excludes.skip)
@@ -43,6 +45,15 @@ def read_commit(folder: Path, ref: str, spool: Spool, excludes: Excludes, monito
                     raise _elsewhere(path, source, "in Git LFS")
         spool.commit, spool.tree = commit.commit, names.tree()
         spool.tree.skipped.extend(sorted(escaped(p) for p in listing if listing[p] is Kind.SKIPPED))
+
+
+def _split(folder: Path) -> tuple[Path, str]:
+    """The top of its repository, and the rest. What the work tree has there does not count."""
+    folder = Path(os.path.abspath(folder))
+    for top in (folder, *folder.parents):
+        if (top / ".git").exists() or ((top / "HEAD").is_file() and (top / "objects").is_dir()):
+            return Path(os.path.realpath(top)), "/".join(folder.relative_to(top).parts)
+    return Path(os.path.realpath(folder)), ""
 
 
 def _elsewhere(path: str, source: str, what: str) -> UnsupportedError:

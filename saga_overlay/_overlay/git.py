@@ -118,8 +118,12 @@ class GitTree:
         here = self._resolve(f"{commit}:" if bare else f"{commit}:./", "tree")
         self._nodes: dict[str, _Node | None] = {"": (stat.S_IFDIR, here) if here else None}
         if root != cwd:
-            self._nodes = {"": self._node(root.relative_to(cwd).as_posix())}
-            self._spelt, self._folded = {}, {}
+            self.descend(root.relative_to(cwd).as_posix())
+
+    def descend(self, directory: str) -> None:
+        """Make paths relative to this one."""
+        self._nodes = {"": self._node(directory)}
+        self._spelt, self._folded = {}, {}
 
     def inspect(self, paths: Collection[str], *, digest: bool, tick: Tick) -> dict[str, Entry]:
         found = {}

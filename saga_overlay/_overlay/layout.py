@@ -47,7 +47,11 @@ class Layout:
     directories: set[str]
     #: The source's empty directories, at each prefix.
     empty: list[str]
+    #: Where the source's dangling links end, at each prefix.
+    loose_ends: list[str]
     into: Into
+    #: For each prefix, all the names that it has had. A pattern may use any of them.
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: What was approved, if anything.
     plan: Plan | None = None
     #: The digests that the caller expects the store's files to have. ``None`` is no file.
@@ -92,7 +96,9 @@ class Layout:
                 raise InvalidInputError(
                     f"{first.path!r} and {file.path!r} would both go to {path!r}; change into"
                 )
-        pruned = {prefix: _skipper(overlay, prefix, prefix) for prefix in prefixes} if prune else {}
+        pruned = (
+            {prefix: _skipper(overlay, prefix, [prefix]) for prefix in prefixes} if prune else {}
+        )
         inner = overlay.tree.directories
         directories = {
             path
@@ -102,7 +108,8 @@ class Layout:
         if callable(into) and overlay.links == "auto" and overlay.tree.links:
             links.check_routed(overlay, targets)
         empty = below_each(prefixes, overlay.tree.empty_directories())
-        return cls(overlay, targets, prefixes, pruned, directories, empty, into)
+        ends = below_each(prefixes, links.loose_ends(overlay))
+        return cls(overlay, targets, prefixes, pruned, directories, empty, ends, into)
 
     def fitted(self, capabilities: Capabilities, location: str) -> Layout:
         """For a storage that may have no links or no directories."""
@@ -130,7 +137,7 @@ class Layout:
         Below a prefix that is pruned there are none, as such a link is replaced or deleted.
         """
         found = {}
-        for path in () if self.pruned else (*self.targets, *self.empty):
+        for path in () if self.pruned else (*self.targets, *self.empty, *self.loose_ends):
             entry, file = stored[path], self.targets.get(path)
             if entry.behind or (entry.kind is Kind.LINK and not (file and file.link)):
                 found[path] = entry.behind or path
@@ -226,8 +233,8 @@ class Layout:
     def spelt(self, spelling: Spelling) -> Layout:
         """With each path as the store has it. Blocks."""
         bases = self.plan.bases if self.plan else ()
-        paths = [*self.prefixes, *self.targets, *self.directories, *self.empty, *self.expected]
-        return self.renamed(spelling.of([*paths, *bases]).__getitem__)
+        paths = [*self.prefixes, *self.targets, *self.directories, *self.empty, *self.loose_ends]
+        return self.renamed(spelling.of([*paths, *self.expected, *bases]).__getitem__)
 
     def renamed(self, of: Callable[[str], str]) -> Layout:
         targets: dict[str, SourceFile] = {}
@@ -237,6 +244,10 @@ class Layout:
                 raise InvalidInputError(
                     f"{first.path!r} and {file.path!r} would both go to {of(path)!r}; exclude one"
                 )
+        aliases: dict[str, tuple[str, ...]] = {}
+        for prefix in self.prefixes:
+            known = aliases.get(of(prefix), (of(prefix),))
+            aliases[of(prefix)] = (*known, *self.aliases.get(prefix, (prefix,)))
         plan = self.plan and dataclasses.replace(
             self.plan,
             bases={of(path): base for path, base in self.plan.bases.items()},
@@ -246,9 +257,9 @@ class Layout:
             self,
             targets=targets,
             prefixes=list(map(of, self.prefixes)),
-            pruned={
-                of(prefix): _skipper(self.overlay, of(prefix), prefix) for prefix in self.pruned
-            },
+            pruned={p: _skipper(self.overlay, p, aliases[p]) for p in map(of, self.pruned)},
+            aliases=aliases,
+            loose_ends=list(map(of, self.loose_ends)),
             directories=set(map(of, self.directories)),
             empty=list(map(of, self.empty)),
             plan=plan,
@@ -295,8 +306,8 @@ class Layout:
 
 def obstructing(link: str) -> InvalidInputError:
     return InvalidInputError(
-        f"{link!r} is a symbolic link in the target, which is not followed; have prune replace "
-        "it, name what it points to, or without a plan open the store with follow_links=True"
+        f"{link!r} is a symbolic link in the target, which is not followed; name what it points "
+        "to, prune a directory above it, or from Python and without a plan pass follow_links=True"
     )
 
 
@@ -314,20 +325,18 @@ def several(value: PathArg | Iterable[PathArg]) -> list[PathArg]:
     raise InvalidInputError(f"into must give a path or several, not {type(value).__name__}")
 
 
-def _skipper(overlay: Overlay, prefix: str, given: str) -> Skip:
-    """``given`` is the prefix as the user spelt it, in the patterns too."""
-    start, from_root = len(prefix) + bool(prefix), overlay.excludes.from_root(given)
+def _skipper(overlay: Overlay, prefix: str, aliases: Iterable[str]) -> Skip:
+    start, excludes = len(prefix) + bool(prefix), overlay.excludes
+    from_root = [(name, found) for name in set(aliases) if (found := excludes.from_root(name))]
 
     def skip(path: str, kind: Kind) -> bool:
         directory = kind is Kind.DIRECTORY
-        return (
-            path.endswith("/.git")
-            or path == ".git"
-            or overlay.excludes.match(path[start:], directory=directory)
-            or (
-                from_root is not None
-                and from_root.match(join(given, path[start:]), directory=directory)
-            )
+        if path.endswith("/.git") or path == ".git":
+            return True
+        if excludes.match(inner := path[start:], directory=directory):
+            return True
+        return bool(from_root) and any(
+            patterns.match(join(name, inner), directory=directory) for name, patterns in from_root
         )
 
     return skip

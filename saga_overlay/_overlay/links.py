@@ -13,7 +13,7 @@ from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.links import LinkPolicy, StrayLinkError, follow
-from saga_overlay._model.paths import check_path, join, with_ancestors
+from saga_overlay._model.paths import ancestors, check_path, join, with_ancestors
 from saga_overlay._overlay.source import Overlay, SourceFile, heading
 from saga_overlay._overlay.tree import Tree
 from saga_overlay._runtime.monitor import Monitor
@@ -39,8 +39,12 @@ def apply_policy(overlay: Overlay, policy: LinkPolicy, monitor: Monitor) -> Over
         return dataclasses.replace(copied, digest=_digest_of_files(copied, monitor))
     if policy == "auto":
         resolve = _resolver(overlay)
+        skipped = set(tree.skipped)
         for path in monitor.watch(tree.links):
-            resolve(path)
+            # In the target that name may be a secret, or a repository.
+            names = [real := resolve(path), *ancestors(real)]
+            if any(name in skipped or _is_excluded(overlay, name, real) for name in names[:-1]):
+                raise _refusal(overlay, path, "leads to what is excluded", _KEEP_OR_SKIP)
     whole, links = hashlib.sha256(_HAS_LINKS + overlay.digest.encode()), []
     for path, target in sorted(tree.links.items()):
         entry = link_entry(target)
@@ -73,6 +77,18 @@ def with_copies(overlay: Overlay) -> Overlay:
     names = [file.path for file in everything]
     tree = Tree(names, sorted([*tree.directories, *directories]), tree.skipped)
     return dataclasses.replace(overlay, tree=tree, files=everything)
+
+
+def loose_ends(overlay: Overlay) -> list[str]:
+    """Where dangling links end. If the target has a link there, they could lead out."""
+    if overlay.links != "auto" or not overlay.tree.links:
+        return []
+    tree = overlay.tree
+    return sorted(set(map(_resolver(overlay), tree.links)) - {"", *tree.files, *tree.directories})
+
+
+def _is_excluded(overlay: Overlay, name: str, end: str) -> bool:
+    return overlay.excludes.match(name, directory=name != end)
 
 
 def check_routed(overlay: Overlay, targets: Mapping[str, SourceFile]) -> None:

@@ -56,7 +56,9 @@ def make_plan(
     unwanted = layout.unwanted(listings.values())
     paths = sorted({*targets, *unwanted, *(layout.plan.bases if layout.plan else ())})
     stored = baseline.inspect(paths, digest=True, tick=monitor.counter(Phase.COMPARING, len(paths)))
-    others = [path for path in (*layout.empty, *layout.expected) if path not in stored]
+    others = [
+        path for path in (*layout.empty, *layout.loose_ends, *layout.expected) if path not in stored
+    ]
     looked = stored | (baseline.inspect(others, digest=True, tick=monitor.tick) if others else {})
     check_bases(layout, looked, unwanted)
     for link in layout.obstructed(looked).values():

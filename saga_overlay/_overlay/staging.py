@@ -1,5 +1,6 @@
 """Stages the difference between an overlay and a store."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -7,7 +8,8 @@ from typing import TypeAlias
 from saga_overlay._changes.change_set import ChangeSet, OverlayInfo
 from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._changes.staged import Part, Staged
-from saga_overlay._model.paths import ancestors, as_given
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.paths import ancestors, as_given, is_within
 from saga_overlay._model.results import Phase
 from saga_overlay._overlay.approval import check_bases
 from saga_overlay._overlay.audience import Audience
@@ -82,20 +84,26 @@ async def _locate_and_compare(
 ) -> tuple[Layout, dict[str, Entry], _Listings]:
     """The layout in the store's real paths, what is at those, and the listings to prune."""
     backend, follows = changes.backend, changes.follows and layout.plan is None
-    if follows and layout.prefixes:
-        real = {prefix: await changes.locate(prefix) for prefix in layout.prefixes}
-        if any(prefix != real[prefix] for prefix in real):
-            layout = layout.renamed(functools.partial(_below_real, real))
+    if follows:
+        layout = await _follow_prefixes(layout, changes)
     if backend.fold is not None:
         layout.check_twins(backend.fold)
         layout = await io(functools.partial(layout.spelt, changes.spelling))
     stored, listings = await _compare(layout, changes, monitor)
     obstructed = layout.obstructed(stored)
+    if follows:
+        staged = {path: changes.staged_link_at(path) for path in (*layout.targets, *layout.empty)}
+        for path, link in staged.items() if not layout.pruned else ():
+            if link:
+                obstructed[path] = link
     if obstructed and follows:
         real = {}
         for path in obstructed:
             file = layout.targets.get(path)
-            real[path] = await changes.locate(path, last=not (file and file.link)) or path
+            is_link = file is not None and file.link is not None
+            # From another directory, a link of the source would lead somewhere else.
+            if not (is_link and layout.overlay.links == "auto"):
+                real[path] = await changes.locate(path, last=not is_link) or path
         layout = layout.renamed(lambda path: real.get(path, path))
         stored, listings = await _compare(layout, changes, monitor)
         obstructed = layout.obstructed(stored)
@@ -105,11 +113,28 @@ async def _locate_and_compare(
     return layout, stored, listings
 
 
+async def _follow_prefixes(layout: Layout, changes: ChangeSet) -> Layout:
+    expected: dict[str, str | None] = {}
+    for path, digest in layout.expected.items():
+        if expected.setdefault(name := await changes.locate_file(path), digest) != digest:
+            raise InvalidInputError(f"expect_bases gives {name!r} two digests, by way of a link")
+    real = {prefix: await changes.locate(prefix) for prefix in layout.prefixes}
+    for prefix in layout.pruned:
+        holds_link = prefix != real[prefix] and is_within(prefix, real[prefix])
+        if holds_link or ".git" in real[prefix].split("/"):
+            raise InvalidInputError(
+                f"{prefix!r} leads to {real[prefix] or '.'!r}, which prune never reaches by a link"
+            )
+    if any(prefix != real[prefix] for prefix in real):
+        layout = layout.renamed(functools.partial(_below_real, real))
+    return dataclasses.replace(layout, expected=expected)
+
+
 async def _compare(
     layout: Layout, changes: ChangeSet, monitor: Monitor
 ) -> tuple[dict[str, Entry], _Listings]:
     backend, files = changes.backend, layout.plan.bases if layout.plan else layout.targets
-    paths = [*dict.fromkeys([*files, *layout.empty, *layout.expected])]
+    paths = [*dict.fromkeys([*files, *layout.empty, *layout.loose_ends, *layout.expected])]
 
     def compare() -> tuple[dict[str, Entry], _Listings]:
         layout.check_nesting(place_of(backend))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -54,7 +56,8 @@ class _Unpacker:
         self._symbolic: dict[str, str] = {}
 
     def run(self) -> None:
-        tops: set[str] = set()
+        #: By depth: the names that are there in place of the one that leads to the folder.
+        beside: dict[int, set[str]] = {}
         found = not self._folder
         for member in self._members():
             name = member.name.replace("\\", "/")
@@ -69,16 +72,26 @@ class _Unpacker:
                 if inner or member.kind is Kind.DIRECTORY:
                     found = True
                     self._add(inner, member)
+                else:
+                    beside[len(parts)] = set()
             else:
-                tops.update(parts[:1])
+                shared = sum(itertools.takewhile(bool, map(operator.eq, parts, self._folder)))
+                beside.setdefault(shared, set()).update(parts[shared : shared + 1])
         if not found:
-            raise NotFoundError(
-                f"the archive {self._source!r} has no folder {'/'.join(self._folder)!r}"
-                + (f"; at its top it has {name_paths(sorted(tops))}" if tops else "")
-            )
+            raise self._no_folder(beside)
         if self._awaited:
             self._fetch_awaited()
         self._spool.tree = self._names.tree()
+
+    def _no_folder(self, beside: dict[int, set[str]]) -> NotFoundError:
+        depth = max(beside, default=0)
+        reached, names = "/".join(self._folder[:depth]), sorted(beside.get(depth, ()))
+        why = f"{reached or '.'!r} in it " + (
+            f"has {name_paths(names)}" if names else "is no folder"
+        )
+        return NotFoundError(
+            f"the archive {self._source!r} has no folder {'/'.join(self._folder)!r}: {why}"
+        )
 
     def _members(self) -> Iterator[Member]:
         self._file.seek(0)

@@ -56,15 +56,26 @@ class Trace:
 
 
 def plain_moves(log: BranchLog) -> dict[str, str]:
-    """Where each file went that was only moved. It needs no backup, as an undo moves it back."""
+    """Where each file ended that was only moved. It needs no backup, as an undo moves it back."""
+    #: By each move: the places, among the target's operations, at which it arrived.
+    arrivals: dict[tuple[str, str], list[int]] = {}
+    for path, operations in log.by_path.items():
+        for place, operation in enumerate(operations):
+            if (source := operation.after.moved) is not None:
+                arrivals.setdefault((source, path), []).append(place)
+    #: The path and place of each operation that took a file away, and of the one that received it.
+    hops: dict[tuple[str, int], tuple[str, int]] = {}
+    for path in {source for source, _ in arrivals} & log.by_path.keys():
+        for place, operation in enumerate(log.by_path[path]):
+            if (target := operation.before.moved) and (places := arrivals.get((path, target))):
+                hops[path, place] = target, places.pop(0)
     moves = {}
-    for path, (first, *_) in log.by_path.items():
-        target = first.before.moved
-        if target is not None and (arrival := log.by_path.get(target)):
-            # Only the first file that leaves a path is its original.
-            left = sum(operation.before.moved == target for operation in log.by_path[path])
-            if arrival[-1].after.moved == path and left == 1:
-                moves[path] = target
+    for origin in [path for path, place in hops if place == 0]:
+        path, place = origin, -1
+        while hop := hops.pop((path, place + 1), None):
+            path, place = hop
+        if place == len(log.by_path[path]) - 1:
+            moves[origin] = path
     return moves
 
 

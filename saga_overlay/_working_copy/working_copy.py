@@ -89,6 +89,8 @@ class WorkingCopy:
             for path, item in difference.now.items()
             if item.link is not None and item != given.get(path)
         }
+        if self._kind is Kind.DIRECTORY and self._top in links:
+            raise InvalidInputError(f"the copy of {self._top or '.'!r} was replaced by a link")
         if links and not changes.backend.capabilities.links:
             raise lacks_links(changes.backend.location)
         self._check_undisturbed(changes.staged, [*gone, *difference.written, *links])

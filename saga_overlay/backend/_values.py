@@ -5,14 +5,21 @@ from __future__ import annotations
 import enum
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Final, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from saga_overlay._model.errors import InvalidInputError, StorageError
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    StorageError,
+)
+
+_SAMPLE_BYTES: Final = 16 << 10
 
 
 class Tick(Protocol):
@@ -68,6 +75,8 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     behind: str | None = None
     #: In an operation, for a file that moves as itself: its other path. It may have no digest.
     moved: str | None = None
+    #: In place of that digest: :func:`sample_of` it.
+    sample: str | None = None
 
 
 MISSING: Final = Entry(kind=Kind.MISSING)
@@ -79,6 +88,17 @@ def link_entry(target: str) -> Entry:
     return Entry(
         kind=Kind.LINK, size=len(data), sha256=hashlib.sha3_256(data).hexdigest(), link=target
     )
+
+
+def sample_of(size: int, read: Callable[[int, int], bytes]) -> str:
+    """A digest of a large file's size and both ends. ``read`` takes a start and an end."""
+    ends = read(0, min(size, _SAMPLE_BYTES)), read(max(size - _SAMPLE_BYTES, 0), size)
+    return hashlib.sha256(b"%d:%s%s" % (size, *ends)).hexdigest()
+
+
+def changed_since_move(path: str) -> ConflictError:
+    detail = "changed since it was moved; undo the later changes first"
+    return ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
 
 
 class Action(enum.StrEnum):
@@ -136,7 +156,7 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
     revives: tuple[str, Operation] | None = None
     #: It undoes appends in place, so whoever else appends must not be left with the old file.
     cuts: bool = False
-    #: What an undone transaction left at the path. If its owner has changed since, refuse.
+    #: What an undone transaction left at the path. Refuse another owner, or another sample.
     left: Entry | None = None
     #: The directories that this batch moves in or makes anew, each with that operation's slot.
     new_parents: Mapping[str, int] = MappingProxyType({})

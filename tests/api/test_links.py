@@ -332,3 +332,28 @@ def test_random_scripts_do_what_the_system_calls_do(root, tmp_path, seed):
                 shutil.rmtree(twin)
                 plant(twin, planted(root))
             assert planted(root) == planted(twin)
+
+
+def test_a_link_may_come_back_to_the_root_by_any_name(root, tmp_path):
+    (tmp_path / "alias").symlink_to(root)
+    links = {"absolute": f"{tmp_path}/alias/a", "d/round": "../../root/a", "odd": "a/../a"}
+    with sync.open_store(plant(root, {"a": b"a"} | links), follow_links=True) as store:
+        assert store.read("absolute") == store.read("d/round") == b"a"
+        with pytest.raises(so.InvalidInputError, match="not a directory"):
+            store.read("odd")
+
+
+def test_a_snapshot_goes_by_the_committed_links(root):
+    plant(root, {"v1/f": b"1", "current": "v1", "d/f": b"1"})
+    with sync.open_store(root, follow_links=True) as store, sync.open_store(root) as plain:
+        with store.transaction() as tx:
+            tx.write("v2/f", b"2")
+            tx.symlink("current", "v2")
+            tx.move("d", "e")
+            tx.symlink("d", "e")
+            tx.publish()
+            assert store.snapshot("current") == {"current/f": b"1"}
+            assert store.snapshot("d") == plain.snapshot("d") == {"d/f": b"1"}
+        assert store.snapshot("current") == {"current/f": b"2"}
+        with pytest.raises(so.InvalidInputError, match="follow_links"):
+            plain.snapshot("d")

@@ -132,7 +132,8 @@ def test_a_link_that_strays_is_refused_or_kept_but_never_followed(pack, tmp_path
     ("more", "why"),
     [
         ({"l": "nothing"}, "leads to nothing"),
-        ({"l": ".env", ".env": b"secret"}, "leads to nothing"),
+        ({"l": ".env", ".env": b"secret"}, "what is excluded"),
+        ({"l": ".git/config"}, "what is excluded"),
         ({"lib/l": ".."}, "circle"),
     ],
 )
@@ -273,3 +274,39 @@ def test_a_virtual_environment_over_another_tree_and_back(tmp_path, disk):
     with sync.open_store(disk.root) as store:
         store.undo(store.history()[0].id)
     assert exactly(disk.root) == before
+
+
+def test_prune_through_a_link_spares_what_it_would_spare_without(disk):
+    old = {"skills/local/n": b"", ".claude/skills": "../skills", ".git/HEAD": b"", "g": ".git"}
+    plant(disk.root, old := old | {"top": "."})
+    options = {"prune": True, "follow_links": True}
+    for into in (".claude/skills", ["skills", ".claude/skills"]):
+        for exclude in ("skills/local", ".claude/skills/local"):
+            sync.apply_overlay({"f": b""}, disk.root, into=into, exclude=exclude, **options)
+    for into in ("g", "top"):
+        with pytest.raises(so.InvalidInputError, match="prune never"):
+            sync.apply_overlay({"f": b""}, disk.root, into=into, **options)
+    assert planted(disk.root) == old | {"skills/f": b""}
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ({"l": "out/x"}, {"out": "/"}),
+        ({"x": b"", "a/b/l": "../../x"}, {"a/b": "../top", "top": None}),
+    ],
+)
+def test_a_link_that_would_lead_out_once_applied_is_refused(tmp_path, disk, source, target):
+    plant(disk.root, target)
+    for follow in (False, True):
+        with pytest.raises(so.InvalidInputError, match="symbolic link"):
+            folder = plant(tmp_path / f"{follow}", source)
+            sync.apply_overlay(folder, disk.root, follow_links=follow)
+    assert planted(disk.root) == target
+
+
+def test_an_overlay_follows_a_staged_link(disk):
+    with sync.transaction(disk.root, follow_links=True) as tx:
+        tx.symlink("l", "real")
+        tx.apply_overlay({"l/g": b"x"})
+    assert planted(disk.root) == {"l": "real", "real/g": b"x"}

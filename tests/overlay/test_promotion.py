@@ -29,8 +29,8 @@ def test_a_folder_of_an_archive(project, tmp_path, disk, url):
     done = sync.apply_overlay(source, disk.root)
     assert exactly(disk.root) == exactly(project / "skills")
     assert done.digest == sync.overlay_digest(project / "skills")
-    for wrong in ("skills", "project-main/README"):
-        with pytest.raises(so.NotFoundError, match=f"no folder '{wrong}'.*top.*project-main"):
+    for wrong, why in [("skills", "has 'project-main'"), ("project-main/skills/b", "is no folder")]:
+        with pytest.raises(so.NotFoundError, match=f"no folder '{wrong}'.*{why}"):
             sync.overlay_digest(url.format(archive=archive, folder=wrong, kind="tar"))
 
 
@@ -39,6 +39,7 @@ def test_a_commit(project, tmp_path, disk):
     git(tmp_path, "clone", "-q", "--bare", project, "bare.git")
     whole = sync.overlay_digest(project)
     shutil.rmtree(project / "skills")
+    (project / "skills").symlink_to("skills-old")
     plan = sync.plan_overlay(project / "skills", disk.root, source_ref="main")
     git(project, "commit", "-qam", "later")
     sync.apply_overlay(project / "skills", disk.root, plan=plan)
@@ -149,3 +150,18 @@ def test_expect_bases(disk):
     assert disk.files()["a"] == b"old"
     sync.apply_overlay(source, disk.root, expect_bases={"./a": old.upper(), "e": None})
     assert disk.files()["a"] == b"new"
+
+
+def test_expect_bases_for_each_target_and_through_links(tmp_path):
+    one, other = (plant(tmp_path / name, {f"{name}/f": b"old", "l": name}) for name in "ab")
+    old, source = hashlib.sha256(b"old").hexdigest(), {"f": b"new"}
+    for bases, follow, error in [
+        ({"l/f": None}, True, so.ConflictError),
+        ({"l/f": None}, False, so.InvalidInputError),
+        ({"l/f": old, "a/f": None}, True, so.InvalidInputError),
+    ]:
+        with pytest.raises(error):
+            sync.apply_overlay(source, one, into="a", expect_bases=bases, follow_links=follow)
+    into, bases = {one: "a", other: "b"}, {one: {"a/f": old}, other: {"l/f": old}}
+    sync.apply_overlay(source, [one, other], into=into, expect_bases=bases, follow_links=True)
+    assert (one / "a/f").read_bytes() == (other / "b/f").read_bytes() == b"new"

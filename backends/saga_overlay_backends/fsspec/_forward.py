@@ -21,9 +21,19 @@ from saga_overlay.backend import (
     Stat,
     Tick,
     UnsupportedError,
+    changed_since_move,
+    sample_of,
     waves,
 )
-from saga_overlay_backends.fsspec._content import Content, Spool, Stored, cut, md5_of
+from saga_overlay_backends.fsspec._content import (
+    Content,
+    Extent,
+    Spool,
+    Stored,
+    cut,
+    md5_of,
+    size_of,
+)
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
@@ -154,6 +164,9 @@ class Forward:
             if operation.before.kind is Kind.FILE:
                 base, saved = self._leaving.get(path) or self._save(operation, tick)
                 memo = Memo(batch=batch, base=saved)
+                left = item.left and item.left.sample
+                if left and left != _sample(Stored(self._remote, path, base.stat)):
+                    raise changed_since_move(path)
             memo = replace(memo, origin=self._origins.get(path))
         was_marked = is_marked(base and base.stat.attributes)
         if operation.after.kind is Kind.FILE:
@@ -162,6 +175,9 @@ class Forward:
                 memo = replace(memo, source=self._leaving[source][1])
                 if (content := self._judge.backups.content(self._leaving[source][1])) is None:
                     raise ConflictError(ConflictReason.DRIFT, [source])
+                if operation.after.sha256 is None:
+                    after = replace(operation.after, sample=_sample(*content))
+                    operation = replace(operation, after=after)
             else:
                 content = self._spool.slots[operation.slot] if item.data is None else [item.data]
             attributes = self._attributes(item, base, content, batch)
@@ -276,6 +292,10 @@ class Forward:
             remote.write(path, lambda: request() or "", lambda: None, fence=self._writer.fence)
         except UnmetError:
             raise ConflictError(ConflictReason.DRIFT, [path]) from None
+
+
+def _sample(*content: bytes | Extent | Stored) -> str:
+    return sample_of(size_of(content), functools.partial(cut, content))
 
 
 def _suffixes(path: str) -> str:

@@ -4,6 +4,8 @@ import errno
 import hashlib
 import os
 
+from msgspec.structs import replace
+
 from saga_overlay.backend import (
     LEAVES,
     MISSING,
@@ -57,6 +59,9 @@ def observe(disk: Disk, operation: Operation) -> Observation:
         current = _current(disk, path, operation)
         ours = current.kind is Kind.MISSING and not _is_below_a_file(disk, path)
         return _displaced(disk, operation, ours, current, found)
+    if disk.copied and operation.after.sample and operation.after.sample == operation.before.sample:
+        # Two moved files that look alike, and no inode to tell which is where.
+        return Observation(landed=True, current=_current(disk, path), backup=found)
     if action is Action.REPLACE and not _was_swapped(disk, operation, found):
         # A torn exchange that had no spare leaves the new file twice.
         torn = found.kind in LEAVES and disk.recovering and not disk.copied
@@ -259,7 +264,10 @@ def _describe(disk: Disk, operation: Operation, place: Place) -> Entry:
     moved = [entry for entry in (operation.before, operation.after) if entry.moved is not None]
     status = place.stat() if moved and not disk.copied else None
     is_moved = status is not None and any(entries.is_moved_file(status, e) for e in moved)
-    return entries.describe(place, digest=not is_moved)
+    found = entries.describe(place, digest=not is_moved)
+    if disk.copied and found.kind is Kind.FILE and any(entry.sample for entry in moved):
+        return replace(found, sample=entries.sample_at(place, found.size))
+    return found
 
 
 def _current(disk: Disk, path: str, judging: Operation | None = None) -> Entry:
@@ -281,7 +289,7 @@ def _is(disk: Disk, found: Entry, wanted: Entry, other: Entry) -> bool:
     if wanted.moved is not None and not disk.copied:
         return entries.same_inode(found, wanted)
     if wanted.sha256 is None:
-        return wanted.moved is not None and found.size == wanted.size
+        return wanted.sample is not None and found.sample == wanted.sample
     if found.sha256 != wanted.sha256:
         return False
     differ_only_in_mode = wanted.sha256 == other.sha256 and wanted.mode != other.mode
@@ -297,6 +305,10 @@ def _was_swapped(disk: Disk, operation: Operation, found: Entry) -> bool:
     before, after = operation.before, operation.after
     if entries.same_inode(found, after) and not disk.copied:
         return False
+    if disk.copied and after.sample and before.sha256:
+        return found.sha256 == before.sha256 or (
+            _is_sealed(disk, operation) and not _is(disk, found, after, before)
+        )
     if _is(disk, found, after, before):
         # When old and new are alike, only the inode tells. In a copy either answer is right.
         return _is(disk, found, before, after) and entries.same_inode(found, before)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from saga_overlay.backend import Keep, Kind, Skip
+from saga_overlay.backend import InvalidInputError, Keep, Kind, Skip, link_behind
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _marks as marks
 from saga_overlay_backends.local import _system as system
@@ -27,7 +27,12 @@ class Capture:
         self._tree = tree
         self._prefix = prefix
         self._cached = cached
-        self._listing = tree.scan(prefix, skip)
+        try:
+            self._listing = tree.scan(prefix, skip)
+        except InvalidInputError as error:
+            if link_behind(error) is None:
+                raise
+            self._listing = {}  # A link has taken its place, which the journals may yet undo.
 
     def copy(self, earlier: Mapping[str, object], keep: Keep) -> dict[str, object]:
         stamps, now = dict[str, object](), time.time_ns()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from saga_overlay.backend import Operation
+from saga_overlay.backend import Entry, Operation
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._space import Space
@@ -45,6 +45,8 @@ class Disk:
     offsets: dict[int, int] = field(default_factory=dict)
     #: The slots in which someone else's version was found, right after the swap.
     swapped_out: set[int] = field(default_factory=set)
+    #: By inode: each file that it has moved, as it was then.
+    moved: dict[str, Entry] = field(default_factory=dict)
     #: Each path that an operation has taken a file from, with the file's inode.
     displaced: set[tuple[str, str]] = field(default_factory=set)
 

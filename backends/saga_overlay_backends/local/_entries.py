@@ -8,9 +8,9 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick, link_entry, no_tick
+from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick, link_entry, no_tick, sample_of
 from saga_overlay_backends.local import _metadata as metadata
-from saga_overlay_backends.local._system import SAFELY, Place
+from saga_overlay_backends.local._system import SAFELY, Place, opened
 from saga_overlay_backends.local._version import BARE, RACY, Version, signature
 
 CHUNK: Final = 1 << 20
@@ -132,6 +132,11 @@ def digest_only(directory: int, name: str) -> Entry | None:
         return None
     sha256 = hashlib.sha256(data).hexdigest()
     return Entry(kind=Kind.FILE, size=size, sha256=sha256, mode=mode & 0o7777)
+
+
+def sample_at(place: Place, size: int) -> str:
+    with opened(place) as descriptor:
+        return sample_of(size, lambda start, end: os.pread(descriptor, end - start, start))
 
 
 def hash_file(descriptor: int, expected: int, tick: Tick = no_tick) -> tuple[str, int]:

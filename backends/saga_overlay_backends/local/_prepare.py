@@ -10,10 +10,13 @@ from msgspec.structs import replace
 
 from saga_overlay.backend import (
     Action,
+    ConflictError,
+    ConflictReason,
     Entry,
     Kind,
     Operation,
     Staging,
+    changed_since_move,
 )
 from saga_overlay_backends.local import _appends as appends
 from saga_overlay_backends.local import _entries as entries
@@ -31,8 +34,14 @@ _NO_LINK: Final = {*system.UNSUPPORTED, errno.EPERM, errno.EMLINK, errno.ENOENT,
 
 def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
     """``offset`` is where in the journal the operation is going to be."""
-    if item.left is not None:
+    if item.left is not None and item.left.moved is None:
         permissions.check_access_as_left(disk, item, item.left)
+    elif item.left is not None and item.left.sample is not None:
+        arrived = disk.tree.place(item.operation.path)
+        if entries.sample_at(arrived, item.left.size) != item.left.sample:
+            raise changed_since_move(item.operation.path)
+    if disk.moved:
+        _check_unedited(disk, item.operation)
     if disk.space.shared:
         item = permissions.shelter(disk, item)
     operation = item.operation
@@ -97,22 +106,47 @@ def link_moved_file(disk: Disk, number: int, source: str, target: str) -> Entry 
     replaced = occupant and occupant.stat()
     if (place := disk.tree.find(source)) is None or (status := place.stat()) is None:
         return None
+    if not all(_may_unlink(status, disk.tree.nearest(path)) for path in (source, target)):
+        return None
     # A rollback tells by the inode what a path holds, so none may come to a path a second time.
     if (target, str(status.st_ino)) in disk.displaced or (
         replaced and os.path.samestat(status, replaced)
     ):
         return None
     try:
-        place.link(slot)
+        disk.tree.place(source).link(slot)
     except OSError as error:
         if error.errno not in _NO_LINK:
             raise
         return None
     entry = entries.describe(slot, digest=status.st_size <= entries.CHUNK)
     if entry.kind is Kind.FILE and entries.is_inode(status, entry):
-        return entry
+        disk.moved.setdefault(str(status.st_ino), entry)
+        return entry if entry.sha256 else replace(entry, sample=_sample(slot, entry))
     slot.unlink()  # It has just been replaced, or here each name has a number of its own.
     return None
+
+
+def _sample(slot: Place, entry: Entry) -> str | None:
+    """As with mv, a file that this user may not read can still be moved."""
+    with contextlib.suppress(PermissionError):
+        return entries.sample_at(slot, entry.size)
+    return None
+
+
+def _may_unlink(file: os.stat_result, directory: int) -> bool:
+    """In a sticky directory, a name for another's file could be made but not taken back."""
+    parent = os.fstat(directory)
+    return not parent.st_mode & stat.S_ISVTX or os.geteuid() in (0, file.st_uid, parent.st_uid)
+
+
+def _check_unedited(disk: Disk, operation: Operation) -> None:
+    """An outside edit of a moved file is no conflict, unless a later batch would destroy it."""
+    now = operation.before
+    if now.moved is None and (then := disk.moved.get(Version.of(now).inode)) is not None:
+        same = Version.of(then).signature == Version.of(now).signature
+        if not (same and then.sha256 in (None, now.sha256)):
+            raise ConflictError(ConflictReason.PARITY, [operation.path])
 
 
 def _make_link(disk: Disk, item: Staging, slot: Place) -> Entry:

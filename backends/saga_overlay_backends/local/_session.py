@@ -108,6 +108,8 @@ class LocalSession(Session):
         self._disk.recovering = False
         self._disk.tried = {operation.slot for operation in operations}
         self._published += operations
+        for entry in (operation.after for operation in operations if operation.after.moved):
+            self._disk.moved.setdefault(Version.of(entry).inode, entry)
 
     def create_slot(self, slot: int, path: str) -> BinaryIO:
         # Not through the pinned tree: unclaimed, these directories may still come and go.

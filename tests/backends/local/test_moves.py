@@ -3,12 +3,16 @@
 import errno
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from tests.support.processes import crash
+from tests.support.mounts import need_root
+from tests.support.processes import as_nobody, crash
+from tests.support.reports import report_of
 from tests.support.trees import plant, planted
 
 SIZES = pytest.mark.parametrize("data", [b"one\n", b"one\n" * 300_000], ids=["small", "large"])
@@ -95,24 +99,84 @@ def test_a_move_and_a_later_rewrite_are_undone(disk, data):
 
 
 @SIZES
-def test_an_undo_refuses_a_moved_file_that_has_grown(disk, data):
-    plant(disk.root, {"a": data})
-    with sync.open_store(disk.root) as store:
-        with store.transaction(undoable=True) as tx:
-            tx.move("a", "b")
-        (disk.root / "b").write_bytes(data + b"more")
-        with pytest.raises(so.ConflictError):
-            store.undo(tx.id)
+def test_an_undo_waits_for_that_of_a_later_change(storage, data):
+    storage.fill({"a": data})
+    with sync.open_store(storage.target) as store:
+        with store.transaction(undoable=True) as move:
+            move.move("a", "b")
+        for other in (data + b"more", data[::-1]):
+            with store.transaction(undoable=True) as later:
+                later.write("b", other)
+            with pytest.raises(so.ConflictError):
+                store.undo(move.id)
+            store.undo(later.id)
+        store.undo(move.id)
+    assert storage.files() == {"a": data}
 
 
 @SIZES
-def test_a_copy_of_a_crashed_store_recovers(disk, tmp_path, data):
-    plant(disk.root, {"a": data, "b": b"old"})
-    crash(disk.root, lambda tx: tx.move("a", "b", overwrite=True))
-    shutil.copytree(disk.root, tmp_path / "copy")
-    with sync.open_store(tmp_path / "copy") as store:
-        store.recover()
-    assert planted(tmp_path / "copy") == {"a": data, "b": b"old"}
+@pytest.mark.parametrize("moves", [["ab"], ["bc", "ab"], ["at", "ba", "tb"]], ids=str)
+@pytest.mark.parametrize("where", [0, 0.5], ids=["unlike", "alike-at-both-ends"])
+def test_a_copy_of_a_crashed_store_is_recovered_or_left_whole(disk, tmp_path, data, moves, where):
+    other = bytearray(data)
+    other[int(len(data) * where)] ^= 1
+    plant(disk.root, old := {"a": data, "b": bytes(other)})
+    crash(disk.root, lambda tx: [tx.move(*names, overwrite=True) for names in moves])
+    copy = shutil.copytree(disk.root, tmp_path / "copy")
+    with sync.open_store(copy) as store:
+        unresolved = report_of(store).unresolved
+    if unresolved:
+        assert where and len(data) > 1 << 20 and len(moves) > 1
+        assert {*old.values()} <= {p.read_bytes() for p in copy.rglob("*") if p.is_file()}
+    else:
+        assert planted(copy) == old
+
+
+@SIZES
+@pytest.mark.parametrize("then", [lambda tx: tx.write("c", b"ours"), lambda tx: tx.delete("c")])
+def test_an_edit_of_a_moved_file_is_not_destroyed_by_a_later_batch(disk, data, then):
+    plant(disk.root, {"a": data})
+    with pytest.raises(so.ConflictError), sync.transaction(disk.root) as tx:
+        tx.move("a", "b")
+        tx.publish()
+        (disk.root / "b").write_bytes(data[::-1])
+        tx.move("b", "c")
+        tx.publish()
+        then(tx)
+    assert planted(disk.root) == {"a": data[::-1]}
+
+
+def test_a_chain_of_moves_needs_no_backup(disk):
+    plant(disk.root, {"a": b""})
+    os.truncate(disk.root / "a", 1 << 30)
+    before = identity(disk.root / "a")
+    with sync.open_store(disk.root) as store:
+        with store.transaction(undoable=True) as tx:
+            for names in ("ab", "bc", "cd"):
+                tx.move(*names)
+                tx.publish()
+        store.undo(tx.id)
+    assert identity(disk.root / "a") == before
+
+
+def test_a_refused_move_in_a_sticky_directory_rolls_back(root):
+    need_root()
+
+    def move():
+        with pytest.raises(so.StorageError), sync.transaction(root) as tx:
+            tx.move("a", "b")
+
+    plant(root, {"a": b"x"}).chmod(0o1777)
+    (root / "a").chmod(0o666)
+    as_nobody(root, move)
+    assert planted(root) == {"a": b"x"}
+
+
+@pytest.fixture
+def root():
+    """One that other users can reach."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 def test_a_move_onto_its_own_other_name(disk):
