@@ -27,6 +27,8 @@ def test_plan_then_apply(disk, source, tmp_path):
     answer = cli_json("apply", source, disk.root, "--plan", saved)
     assert answer["undo"] == f"saga-overlay undo {disk.root} --id {answer['commit']['id']}"
     assert cli("plan", *words, "--check").returncode == 0
+    assert cli_json("apply", source, disk.root, "--plan", saved)["undo"] is None
+    disk.fill({"m/a": b"edited"})
     for more in ([], ["--dry-run"]):
         stale = cli_json("apply", source, disk.root, "--plan", saved, *more)
         lists = [stale["error"][name] for name in ("missing", "unexpected", "drifted")]

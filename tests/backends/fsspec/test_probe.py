@@ -17,7 +17,7 @@ EXPECTED = {
     "gcs": ALL,
     "minio": ALL - {"conditional_delete"},
     "rclone": {"atomic_write", "durable"},
-    "sftp": {"atomic_write"},
+    "sftp": {"atomic_write", "directories"},
 }
 
 

@@ -286,8 +286,8 @@ def test_a_tail_is_not_shown_to_one_whom_an_acl_bars(root):
 def test_nobody_loses_or_gains_access_or_else_it_is_refused(root, acls, owners, calls):
     path, users = file(root / "a", "old", *owners), (ANN, BOB, STRANGER, User(61020))
     before = [user.may(path) for user in users]
-    # A file that its mover may write is linked, and so keeps its owners.
-    if acls or (calls[0] == "move" and owners[2] == 0o660):
+    # A file that its mover owns or may write is linked, and so keeps its owners.
+    if acls or calls[0] == "move":
         ANN.run(change, root, calls)
         path = root / "b" if calls[0] == "move" else path
     else:

@@ -609,6 +609,16 @@ class JoinedRollback(RollsBack, Joined):
     pass
 
 
+class MovedAfterMany(Commit):
+    """A moved directory comes from one of the last slots."""
+
+    old, new = MANY | {"z/gone/a": b"a"}, {"moved-z/gone/a": b"a"}
+
+    async def change(self, tx, top, world):
+        await tx.delete("many", recursive=True)
+        await tx.move("z", "moved-z")
+
+
 class Links(Commit):
     """Each swap between a file, a directory and a link. A ``str`` stands for a link."""
 
@@ -691,6 +701,7 @@ CASES = {
     "joined-rollback": JoinedRollback(),
     "many": Many(),
     "many-rollback": ManyRollback(),
+    "moved-after-many": MovedAfterMany(),
     "refilled": Refilled(),
     "refilled-rollback": RefilledRollback(),
     "moved-over": MovedOver(),
