@@ -1,5 +1,6 @@
 """All-or-nothing changes to many files, from async Python."""
 
+from saga_overlay._api.draft import Draft
 from saga_overlay._api.functions import open_store, transaction
 from saga_overlay._api.overlays import apply_overlay, freeze_overlay, overlay_digest, plan_overlay
 from saga_overlay._api.store import Store
@@ -50,6 +51,7 @@ __all__ = [
     "Commit",
     "ConflictError",
     "ConflictReason",
+    "Draft",
     "Event",
     "Failure",
     "FileInfo",

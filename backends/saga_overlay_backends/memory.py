@@ -43,6 +43,7 @@ from saga_overlay.backend import (
     Tick,
     Verdict,
     ancestors,
+    is_private,
     is_reserved,
     is_within,
     no_tick,
@@ -112,7 +113,7 @@ class MemoryBackend(Backend):
         self._below: Counter[str] = Counter()
         self._deletions: Counter[str] = Counter()
         self._transactions: dict[str, _State] = {}
-        self._retention = _Retention()
+        self._retention = _Retention(self)
         #: The versions that lost a conflict, by the location that the report gave.
         self.kept = self._retention.kept
         for path, data in (files or {}).items():
@@ -121,7 +122,8 @@ class MemoryBackend(Backend):
     def files(self) -> dict[str, bytes]:
         """A copy of what the store holds."""
         with self._lock:
-            return {path: file.data for path, file in sorted(self._files.items())}
+            files = sorted(self._files.items())
+        return {path: file.data for path, file in files if not is_private(path)}
 
     def put(self, path: str, data: bytes | None) -> None:
         """Write a file, or with ``None`` delete it, as an outside writer would."""
@@ -149,7 +151,9 @@ class MemoryBackend(Backend):
 
     def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
         found: dict[str, Kind] = {}
-        for path in self.files():
+        with self._lock:
+            paths = sorted(self._files)
+        for path in paths:
             if path == prefix or not is_within(path, prefix):
                 continue
             for name in reversed([path, *(p for p in ancestors(path) if len(p) > len(prefix))]):
@@ -237,7 +241,8 @@ class MemoryBackend(Backend):
 
 
 class _Retention(Retention):
-    def __init__(self) -> None:
+    def __init__(self, backend: MemoryBackend) -> None:
+        self._backend = backend
         self.entries: dict[str, bytes] = {}
         self.backups: dict[str, dict[int, _File | None]] = {}
         self.kept: dict[str, bytes] = {}
@@ -256,6 +261,13 @@ class _Retention(Retention):
     def forget(self, name: str) -> None:
         self.entries.pop(name, None)
         self.backups.pop(name.partition(".")[0], None)
+
+    def erase(self, paths: Collection[str]) -> None:
+        going = set(paths)
+        with self._backend._lock:
+            for path in list(self._backend._files):
+                if not going.isdisjoint((path, *ancestors(path))):
+                    self._backend._set(path, None)
 
     def leftovers(self) -> list[Leftover]:
         return [

@@ -2,10 +2,12 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, NotFoundError
+from saga_overlay._model.paths import check_prefix
 
 
 def check_transaction_options(label: object, wait_timeout: object, on_event: object) -> None:
@@ -26,6 +28,37 @@ def check_id(id: object) -> str:
             f"no transaction {id[:64]!r} is pending or in the history; an id is 24 hex digits"
         )
     return name
+
+
+def check_name(name: object, what: str) -> str:
+    """That of a draft, or a key."""
+    if not (isinstance(name, str) and name.strip() and len(name) <= limits.LABEL_CHARS):
+        raise InvalidInputError(
+            f"a {what} must be text that is not blank, of at most {limits.LABEL_CHARS} characters"
+        )
+    if name != name.encode(errors="replace").decode():
+        raise InvalidInputError(f"the {what} is not valid UTF-8; change it")
+    return name
+
+
+def check_paths(paths: object) -> list[str] | None:
+    """Files or directories. One path need not be in a list."""
+    if paths is None:
+        return None
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    given = list(paths) if isinstance(paths, Iterable) and several else [paths]
+    if not given:
+        raise InvalidInputError("the list of paths is empty; name one, or pass none for all")
+    return sorted(set(map(check_prefix, given)))
+
+
+def check_age(age: object, name: str) -> float | None:
+    seconds = age.total_seconds() if isinstance(age, timedelta) else age
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0):
+        raise InvalidInputError(f"{name} must be seconds or a timedelta, 0 or more, not {age!r}")
+    return seconds
 
 
 def check_count(count: object, name: str) -> None:

@@ -25,7 +25,9 @@ from saga_overlay._api.gate import Gate
 from saga_overlay._api.streams import Bytes, Reader, Writer, to_bytes
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import chunks, open_local
+from saga_overlay._changes.git_diff import diff_text
 from saga_overlay._changes.refusals import lacks_links, not_a_directory, not_a_file, require_file
+from saga_overlay._changes.review import review
 from saga_overlay._changes.staged import Part
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.errors import (
@@ -42,7 +44,7 @@ from saga_overlay._model.paths import (
     check_prefix,
     is_within,
 )
-from saga_overlay._model.results import ABSENT, Absent, FileInfo
+from saga_overlay._model.results import ABSENT, Absent, Change, FileInfo
 from saga_overlay._overlay.audience import EVERYONE, Audience, may_read, permissions_of
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.interrupts import io, io_regardless
@@ -56,6 +58,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound="Files")
 _Paths: TypeAlias = list[str]
+_Changes: TypeAlias = list[Change]
 
 #: Up to this size, a thread hop costs more than writing the file.
 _SMALL: Final = 64 << 10
@@ -144,6 +147,16 @@ class Files:
             if kind is not Kind.LINK:
                 raise InvalidInputError(f"{name!r} is a {kind.value}, not a symbolic link")
             return (await self._changes.link_targets({name: kind}))[name]
+
+    async def changes(self) -> _Changes:
+        """What is staged and not yet published, by path."""
+        async with self._gate:
+            return await review(self._changes, lambda deltas, _: [d.change() for d in deltas])
+
+    async def diff(self) -> str:
+        """The same, as a diff that ``git apply`` takes."""
+        async with self._gate:
+            return await review(self._changes, diff_text)
 
     @must_be_awaited
     async def symlink(self, path: PathArg, target: PathArg) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Unpack
 
+from saga_overlay._api.base_store import WAIT, BaseStore
 from saga_overlay._api.checks import check_transaction_options
 from saga_overlay._api.store import Store
 from saga_overlay._api.targets import StoreOptions, Target, open_backend, where
@@ -16,6 +17,9 @@ from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, RecoveryRequiredError, UnsupportedError
 from saga_overlay._model.results import Capabilities, OnEvent
 from saga_overlay._model.steps import Step
+from saga_overlay._private import heads
+from saga_overlay._private.folder import parse_ref
+from saga_overlay._private.records import Records
 from saga_overlay._recovery.callbacks import Registry
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._runtime.blocks import block
@@ -48,10 +52,13 @@ async def open_store(
         raise InvalidInputError(f"lease must be positive seconds, at most a day, not {lease!r}")
     if not isinstance(storage_options, Mapping | None):
         raise InvalidInputError("storage_options must be a mapping")
-    registry = target._context.recoverer.registry if isinstance(target, Store) else Registry()
+    registry = target._context.recoverer.registry if isinstance(target, BaseStore) else Registry()
     for step in steps if isinstance(steps, Iterable) else [steps]:
         registry.register(step)
-    if isinstance(target, Store):
+    folder = None
+    if ref := parse_ref(target):
+        (folder, target), create = ref, False
+    if isinstance(target, BaseStore):
         target._check()
         context = target._context
         store = Store(
@@ -70,7 +77,8 @@ async def open_store(
             storage_options=storage_options or {},
         )
         backend = target if isinstance(target, Backend) else await _open(target, options)
-        context = StoreContext(Recoverer(backend, registry), bool(follow_links))
+        draft = Records(backend, dataclasses.replace(folder, fold=backend.fold)) if folder else None
+        context = StoreContext(Recoverer(backend, registry), bool(follow_links), draft)
         store = Store(
             context, read_only=read_only, owns_backend=backend is not target, opener=open_store
         )
@@ -81,6 +89,8 @@ async def open_store(
                 f"{store.location!r} lacks {', '.join(lacking)}; "
                 "use other storage, or see what this one can do with 'saga-overlay doctor'"
             )
+        if folder and (draft := context.draft):
+            draft.folder = await heads.require(store._backend, draft.folder, WAIT)
         yield store
     except BaseException as error:
         if is_dropped():

@@ -101,9 +101,10 @@ class Gate:
 
     def add(self, changes: ChangeSet) -> None:
         """A store that is joined inside a savepoint belongs to that, too."""
-        self._change_sets.append(changes)
-        for _ in self._stack:
-            changes.push()
+        if changes not in self._change_sets:
+            self._change_sets.append(changes)
+            for _ in self._stack:
+                changes.push()
 
     async def __aenter__(self) -> None:
         self.check_process()

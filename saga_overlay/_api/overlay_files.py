@@ -1,24 +1,26 @@
-"""An overlay inside a transaction."""
+"""An overlay, or a draft, inside a transaction."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
+from saga_overlay._api.checks import check_paths
 from saga_overlay._api.files import Files, must_be_awaited
 from saga_overlay._api.gate import Gate
 from saga_overlay._api.overlay_options import OverlayOptions, check_names
 from saga_overlay._api.sources import Opener, Source
-from saga_overlay._api.targets import directory_of
+from saga_overlay._api.targets import OpenTarget, directory_of
+from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._commit.branch import Branch
 from saga_overlay._model.digests import check_digest
-from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.errors import InvalidInputError, UnsupportedError
 from saga_overlay._model.links import check_policy
-from saga_overlay._model.paths import check_path, check_prefix
+from saga_overlay._model.paths import PathArg, check_path, check_prefix
 from saga_overlay._model.plans import check_plan
 from saga_overlay._model.results import ABSENT
 from saga_overlay._overlay import approval, staging
@@ -26,6 +28,9 @@ from saga_overlay._overlay.excludes import Excludes
 from saga_overlay._overlay.layout import Into, Layout, several
 from saga_overlay._overlay.links import apply_policy
 from saga_overlay._overlay.source import Overlay, vet
+from saga_overlay._private.applying import Application
+from saga_overlay._private.records import Records
+from saga_overlay._private.selection import Selection
 from saga_overlay._runtime.interrupts import io, io_regardless
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend
@@ -49,6 +54,26 @@ class OverlayFiles(Files):
         ):
             await self._stage_overlay(layout)
             return layout.overlay.digest
+
+    @must_be_awaited
+    async def apply_draft(self, draft: OpenTarget, paths: Iterable[PathArg] | None = None) -> None:
+        """Stage a draft's changes, or those at and below ``paths``. They leave it at the commit.
+
+        A file that has changed since the draft first changed it is a conflict.
+        """
+        async with self._gate:
+            if not isinstance(draft, OpenTarget) or (drafted := draft._open_draft()) is None:
+                raise InvalidInputError(f"apply_draft takes a Draft, not {type(draft).__name__}")
+            if self._branch.context.draft is not None:
+                raise UnsupportedError("a draft is applied to its store, and not to a draft")
+            source = Records(self._branch.backend, drafted)
+            selection = Selection(self._private(), source, check_paths(paths))
+            await selection.load(discarding=False)
+            await Application(self._changes, selection, force=False).stage(self._gate.check)
+
+    def _private(self) -> ChangeSet:
+        self._gate.add(self._branch.private)
+        return self._branch.private
 
     async def _stage_overlay(self, layout: Layout) -> None:
         backend = self._branch.backend

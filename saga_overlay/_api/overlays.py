@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias, Unpack
 
@@ -31,23 +31,25 @@ from saga_overlay._api.targets import (
     share_options,
     shown,
 )
+from saga_overlay._changes.deltas import Delta
 from saga_overlay._changes.reads import Reads
 from saga_overlay._commit.lock_manager import remote_of
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, SagaError
 from saga_overlay._model.paths import PathArg, expand_home
 from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import Capabilities, Commit, OnEvent
-from saga_overlay._overlay import diffs
 from saga_overlay._overlay.checkout import Checkout
+from saga_overlay._overlay.diffs import deltas_of
 from saga_overlay._overlay.freezing import Freezer
 from saga_overlay._overlay.git import open_commit
 from saga_overlay._overlay.layout import Layout
 from saga_overlay._overlay.places import place_of
 from saga_overlay._overlay.planning import Baseline, Nothing, make_plan
+from saga_overlay._private.folder import parse_ref
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.interrupts import io, io_regardless, look
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Backend
+from saga_overlay.backend import Readable, Tick
 
 Targets: TypeAlias = Target | list[Target] | tuple[Target, ...]
 
@@ -138,9 +140,11 @@ async def open_all(
     overlay: OverlayOptions,
     target: Targets,
     on_event: OnEvent,
+    draft: str | None = None,
+    /,
     **options: Unpack[StoreOptions],
 ) -> AsyncIterator[list[tuple[Layout, Store]]]:
-    """The source comes first, since opening a target creates it."""
+    """The source comes first, since opening a target creates it. Each may stand for a ``draft``."""
     targets, stores = _several(target), []
     # An iterator would be used up by the first target.
     common: dict[str, Any] = {
@@ -157,6 +161,10 @@ async def open_all(
             opening = open_store(one, storage_options=own, **common)
             stores.append(await stack.enter_async_context(opening))
         _check_apart([place_of(store._backend) for store in stores])
+        for place, store in enumerate(stores if draft is not None else ()):
+            stores[place] = await stack.enter_async_context(
+                open_store(await store.draft(draft or ""))
+            )
         yield list(zip(layouts, stores, strict=True))
 
 
@@ -171,7 +179,9 @@ async def commit_layouts(
             for view, (layout, store) in zip(views, parts, strict=True)
         }
         # Claimed before it is compared, so that rival applies queue and do not conflict.
-        wanted = {view._branch: layout.footprint() for view, layout in layouts.items()}
+        wanted = {
+            v._branch: v._branch.claims_for(layout.footprint()) for v, layout in layouts.items()
+        }
         await tx._coordinator.locks.reserve(wanted, briefly=False)
         for view, layout in layouts.items():
             await view._stage_overlay(layout)
@@ -196,14 +206,15 @@ async def review(
     on_event: OnEvent,
     *,
     git_ref: str | None = None,
-    diff: bool = False,
+    diff: Callable[[list[Delta], Tick], list[str]] | None = None,
     saved_at: str | None = None,
+    draft: str | None = None,
 ) -> tuple[Plan, list[list[str]]]:
     """The plan, and if it is wanted each target's diff, of those very bytes."""
     monitor, targets = _monitor(on_event), _several(target)
 
     def compare(
-        layout: Layout, target: Target, root: Path | None, backend: Backend | None
+        layout: Layout, target: Target, root: Path | None, backend: Readable | None
     ) -> tuple[Plan, list[str]]:
         store = shown(root or (target if backend is None else backend.location))
         if backend is not None:
@@ -219,7 +230,9 @@ async def review(
                 tree = stack.enter_context(open_commit(root, git_ref, baseline.fold))
                 baseline, commit = Checkout(tree, baseline), tree.commit
             plan = make_plan(layout, baseline, monitor, store, commit)
-            return plan, diffs.diff(plan, layout, baseline, monitor) if diff else []
+            if diff is None:
+                return plan, []
+            return plan, diff(deltas_of(plan, layout, baseline, monitor.tick), monitor.tick)
 
     def compare_all() -> tuple[Plan, list[list[str]]]:
         source = layouts[0].overlay
@@ -242,13 +255,17 @@ async def review(
         lay_out(source, overlay, monitor, targets) as layouts,
         contextlib.AsyncExitStack() as stack,
     ):
-        roots, backends = await io(lambda: _check_roots(layouts, targets)), list[Backend | None]()
+        roots, backends = await io(lambda: _check_roots(layouts, targets)), list[Readable | None]()
         shared = share_options(roots, storage_options)
         for one, options, layout in zip(targets, shared, layouts, strict=True):
             backends.append(None)
-            with contextlib.suppress(NotFoundError):
+            # A store that is missing is an empty one, but a draft that has ended is not.
+            with contextlib.suppress(*() if parse_ref(one) else [NotFoundError]):
                 opening = open_store(one, storage_options=options, read_only=True)
-                backends[-1] = (store := await stack.enter_async_context(opening))._backend
+                backends[-1] = (store := await stack.enter_async_context(opening))._files
+                with contextlib.suppress(NotFoundError):
+                    if draft is not None:
+                        backends[-1] = (await store.draft(draft, create=False))._files
                 if git_ref is None or store._backend.local_root is None:
                     await store._context.recoverer.refuse_if_crashed(
                         Footprint(reads=layout.footprint().paths)

@@ -31,6 +31,7 @@ from saga_overlay._overlay.places import place_of
 from saga_overlay._overlay.source import Overlay, read_overlay
 from saga_overlay._overlay.spool import Spool
 from saga_overlay._overlay.tree import Origin, Reader
+from saga_overlay._private.folder import parse_ref
 from saga_overlay._runtime.interrupts import io, look
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend, Kind, OpenOptions, temporary_file
@@ -118,6 +119,8 @@ class Opener:
             raise InvalidInputError("only a source at a URL takes storage options; remove them")
         if isinstance(source, Mapping):
             return Mapped(source, self._excludes)
+        if parse_ref(source) or (isinstance(source, OpenTarget) and source._open_draft()):
+            raise InvalidInputError("a draft is no source; commit it, or pass its snapshot()")
         if isinstance(source, OpenTarget):
             return source._open_backend()
         if path is not None:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError, redact
 from saga_overlay._model.paths import PathArg, expand_home, local_location
 from saga_overlay._model.steps import Step
+from saga_overlay._private.folder import Folder
 from saga_overlay.backend import Adapter, Backend, OpenOptions
 
 _GROUP: Final = "saga_overlay.backends"
@@ -29,6 +30,10 @@ class OpenTarget:
 
     def _open_backend(self) -> Backend:
         """Any thread may call it, and use the result."""
+        raise NotImplementedError
+
+    def _open_draft(self) -> Folder | None:
+        """Which draft it is, if it is one."""
         raise NotImplementedError
 
 

@@ -67,6 +67,8 @@ class Transaction(OverlayFiles):
         self._running: _Exclusive | None = None
         #: It is in the hands of a workflow's activity, which only changes files.
         self._lent = False
+        #: It has a key, which has to be the last thing that it stages.
+        self._is_keyed = False
         self._abandoning = threading.Lock()
 
     @property
@@ -113,14 +115,19 @@ class Transaction(OverlayFiles):
         async with self._gate:
             context = await self._reach(self, store, options)
             self._gate.check()
-            if is_same(context.recoverer.backend, self._branch.backend):
-                raise InvalidInputError(
-                    f"this transaction began in {self._branch.backend.location!r}; "
-                    "use its own calls there"
-                )
-            for participant in self._participants:
-                if is_same(context.recoverer.backend, participant._branch.backend):
-                    return participant
+            for files in (self, *self._participants):
+                if is_same(context.recoverer.backend, files._branch.backend):
+                    if context.folder != files._branch.context.folder:
+                        raise InvalidInputError(
+                            "a transaction changes either a store or one of its drafts; "
+                            "to commit a draft with other changes, use apply_draft"
+                        )
+                    if isinstance(files, Participant):
+                        return files
+                    raise InvalidInputError(
+                        f"this transaction began in {self._branch.backend.location!r}; "
+                        "use its own calls there"
+                    )
             self._participants.append(Participant(self._coordinator.join(context), self._gate))
             return self._participants[-1]
 
@@ -140,6 +147,9 @@ class Transaction(OverlayFiles):
             self._stop_taking_changes()
             await self._coordinator.detach(ttl, work)
 
+        self._refuse_if_keyed("detach")
+        if self._branch.context.draft is not None:
+            raise UnsupportedError("a transaction on a draft cannot be detached; the draft lasts")
         if self._participants:
             raise _not_both()
         await self._exclusively("detach", detach)
@@ -168,6 +178,7 @@ class Transaction(OverlayFiles):
         """
         text = self._check_step(step, args)
         self._refuse_if_lent("commit")
+        self._refuse_if_keyed("use commit_with")
         if step.landed is None:
             raise InvalidInputError(f"step {step.name!r} needs landed= to be used in commit_with")
 
@@ -268,6 +279,13 @@ class Transaction(OverlayFiles):
     def _refuse_if_lent(self, what: str) -> None:
         if self._lent:
             raise InvalidInputError(f"cannot {what} from an activity; leave that to the workflow")
+
+    def _refuse_if_keyed(self, what: str) -> None:
+        if self._is_keyed:
+            raise InvalidInputError(
+                f"cannot {what} under a key, which commits with the function's result; "
+                "leave the key out"
+            )
 
     def _refuse_in_step(self, what: str) -> None:
         if self._running in _inside.get():

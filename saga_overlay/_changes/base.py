@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from saga_overlay._runtime import interrupts
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Backend, Kind, Skip
+from saga_overlay.backend import Kind, Readable, Skip
 
 _T = TypeVar("_T")
 
@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 class Base:
     """Reads them as they are. Where the store may be written, a subclass first recovers crashes."""
 
-    def __init__(self, backend: Backend, monitor: Monitor) -> None:
+    def __init__(self, backend: Readable, monitor: Monitor) -> None:
         self.backend = backend
         self.monitor = monitor
 

@@ -366,3 +366,6 @@ class _NoSlots:
 
     def open_slot(self, slot: int) -> NoReturn:
         raise AssertionError("this change set has no slots")
+
+    def copy_to_slots(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {}

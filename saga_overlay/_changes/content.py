@@ -10,7 +10,7 @@ import itertools
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, BinaryIO, Final, Protocol
 
@@ -25,7 +25,7 @@ from saga_overlay._model.errors import (
     TransactionClosedError,
 )
 from saga_overlay._runtime.interrupts import as_saga_error
-from saga_overlay.backend import Entry, Kind
+from saga_overlay.backend import Entry, Kind, Readable
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -64,11 +64,21 @@ def open_local(path: str, *, follow: bool) -> BinaryIO:
         raise StorageError(f"cannot read {path!r}: {error.strerror}; check it") from error
 
 
+def directory_mode(files: Readable, path: str) -> int | None:
+    """That of a directory on this machine. No entry has it."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if files.local_root and stat.S_ISDIR(mode := (files.local_root / path).lstat().st_mode):
+            return stat.S_IMODE(mode)
+    return None
+
+
 class Slots(Protocol):
-    """Numbered files, for content that is too large for memory. Both methods block."""
+    """Numbered files, for content that is too large for memory. The methods block."""
 
     def create_slot(self, path: str) -> tuple[int, BinaryIO]: ...
     def open_slot(self, slot: int) -> BinaryIO: ...
+    def copy_to_slots(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Slots that stand for those private entries which the storage can copy by itself."""
 
 
 class Spooler:
@@ -76,6 +86,7 @@ class Spooler:
 
     def __init__(self, slots: Slots) -> None:
         self.create_slot, self.open_slot = slots.create_slot, slots.open_slot
+        self.copy_to_slots = slots.copy_to_slots
         self.open: set[Sink] = set()
         self._held = 0
 

@@ -17,6 +17,8 @@ class Reads:
         self.listings: dict[str, dict[Skip | None, set[str]]] = {}
         #: Paths that the user gave an ``expect=`` for.
         self.expected: set[str] = set()
+        #: For an entry without a digest whose content matters: its version, which stands for that.
+        self.versions: dict[str, str] = {}
         #: The paths and prefixes that have been looked at since the last publish.
         self.recent: set[str] = set()
 
@@ -60,6 +62,7 @@ class Reads:
             path, parent = operation.path, operation.path.rpartition("/")[0]
             self.entries.pop(path, None)
             self.expected.discard(path)
+            self.versions.pop(path, None)
             for prefix in self._forget_directory(parent, above):
                 for skip, files in self.listings[prefix].items():
                     kind = operation.after.kind

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from saga_overlay._changes.reads import Reads
 from saga_overlay._model.errors import InvalidInputError
-from saga_overlay._model.paths import join
-from saga_overlay.backend import Backend, Kind
+from saga_overlay._model.paths import is_private, join
+from saga_overlay.backend import Kind, Readable
 
 Fold: TypeAlias = Callable[[str], str]
 
@@ -15,7 +15,7 @@ Fold: TypeAlias = Callable[[str], str]
 class Spelling:
     """A name that is stored keeps its spelling. A new one is spelt as it was first written."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Readable) -> None:
         self._backend = backend
         self._lock = threading.Lock()
         #: The names in each directory that has been listed, by their folded form.
@@ -28,7 +28,7 @@ class Spelling:
         if self._backend.fold is None:
             return {path: path for path in paths}
         with self._lock:
-            return {path: self._spell(path, new) for path in paths}
+            return {path: path if is_private(path) else self._spell(path, new) for path in paths}
 
     def update(self, reads: Reads) -> None:
         """A name that was found missing may have been written since, in another spelling."""

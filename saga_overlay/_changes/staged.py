@@ -50,6 +50,8 @@ class StagedFile(Struct, frozen=True, eq=False, gc=False):
     link: str | None = None
     #: It was put in place of whatever had its name. Any other file is not written over a link.
     displaces: bool = False
+    #: As in :class:`Staging`.
+    copy_of: tuple[str, ...] = ()
 
     @property
     def kind(self) -> Kind:
@@ -89,6 +91,8 @@ class Staged:
         self.left: dict[str, Entry] = {}
         #: Paths whose appends in place are being undone.
         self.cut: set[str] = set()
+        #: Private entries to erase after the commit.
+        self.obsolete: list[str] = []
         # In these two, None hides what a lower layer says.
         self._made: MutableMapping[str, str | None] = self._stacked("_made")
         self._modes: MutableMapping[str, int | None] = self._stacked("_modes")
@@ -283,6 +287,7 @@ class Staged:
         lower.revived |= self.revived
         lower.left |= self.left
         lower.cut |= self.cut
+        lower.obsolete += self.obsolete
 
     def clear(self) -> None:
         """Forget this layer's changes. Those above it then show what is beneath it."""

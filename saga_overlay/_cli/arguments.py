@@ -33,13 +33,13 @@ def storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:
     return options
 
 
-def age(text: str | None) -> float | None:
+def age(text: str | None, option: str = "--older-than") -> float | None:
     """Seconds. A number without a unit could mean seconds or days, so only 0 may lack one."""
     if text is None:
         return None
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])|0", text.strip().lower())
     if found is None:
-        raise so.InvalidInputError(f"--older-than takes an age such as 30m or 7d, not {text!r}")
+        raise so.InvalidInputError(f"{option} takes an age such as 30m or 7d, not {text!r}")
     return float(found[1]) * _SECONDS[found[2]] if found[1] else 0.0
 
 

@@ -1,21 +1,34 @@
 """The program, and the commands about a store."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Final, NoReturn
 
 import typer
 
 import saga_overlay as so
 from saga_overlay._api.targets import directory_of, share_options
-from saga_overlay._cli import arguments, overlays, reports
+from saga_overlay._cli import arguments, drafts, overlays, reports
 from saga_overlay._cli.options import Json, Lease, StorageOption, Target, Targets
-from saga_overlay._cli.output import Report
+from saga_overlay._cli.output import Report, diff_for
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._model.errors import redact
 from saga_overlay._model.results import Resolve
+from saga_overlay._private import heads
 from saga_overlay._runtime.interrupts import io
+
+#: Seconds for which ``status`` waits to see the drafts.
+_GLANCE: Final = 2.0
+
+Id = Annotated[str, typer.Option("--id", metavar="ID", help="From apply, or from history.")]
+Alone = Annotated[
+    bool, typer.Option("--alone", help="Leave other stores that it changed as they are.")
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Go past later edits. Undoing this brings them back.")
+]
 
 app = typer.Typer(
     name="saga-overlay",
@@ -46,18 +59,21 @@ def _options(
 
 for _command in overlays.COMMANDS:
     app.command()(_command)
+app.add_typer(drafts.app, name="draft")
 
 
 @app.command()
 def status(target: Target, storage_option: StorageOption = None, as_json: Json = False) -> int:
-    """List the unfinished transactions. Exits 4 while one needs recovery."""
+    """List the unfinished transactions, and the drafts. Exits 4 while one needs recovery."""
 
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
         async with so.open_store(target, storage_options=options, read_only=True) as store:
-            return reports.status(
-                await store._context.recoverer.pending(run.on_event), store.location
-            )
+            pending, names = await store._context.recoverer.pending(run.on_event), list[str]()
+            # What is in the way of this listing is what the rest of the report is about.
+            with contextlib.suppress(so.SagaError):
+                names = [draft.name for draft in await heads.find_all(store._backend, _GLANCE)]
+            return reports.status(pending, store.location, names)
 
     return execute(command, as_json, storage_option)
 
@@ -135,12 +151,26 @@ def history(
 
 
 @app.command()
+def diff(
+    target: Target, id: Id, storage_option: StorageOption = None, as_json: Json = False
+) -> int:
+    """Show what a transaction in the history did. git apply takes the output."""
+
+    async def command(run: Run) -> Report:
+        options = arguments.storage_options(storage_option)
+        async with so.open_store(target, storage_options=options, read_only=True) as store:
+            lines = await store._diff(id, diff_for(as_json))
+            return reports.diff(lines, store=store.location, id=id)
+
+    return execute(command, as_json, storage_option)
+
+
+@app.command()
 def undo(
     targets: Targets,
-    id: Annotated[str, typer.Option("--id", metavar="ID", help="From apply, or from history.")],
-    alone: Annotated[
-        bool, typer.Option("--alone", help="Leave its other stores as they are, if it had any.")
-    ] = False,
+    id: Id,
+    alone: Alone = False,
+    force: Force = False,
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
@@ -148,15 +178,38 @@ def undo(
     """Change back what a transaction did, unless its files have changed since."""
 
     async def command(run: Run) -> Report:
-        def on_event(event: so.Event) -> None:
-            run.on_event(event)
-            if event.commit is not None:
-                run.report = reports.undone(event.commit, locations)
-
         async with _opened(targets, storage_option, lease=lease) as stores:
-            run.stores, locations = stores, [store.location for store in stores]
-            commit = await stores[0].undo(id, stores=stores[1:], alone=alone, on_event=on_event)
-            return reports.undone(commit, locations)
+            run.stores = stores
+            report = functools.partial(reports.undone, stores=[store.location for store in stores])
+            commit = await stores[0].undo(
+                id, stores=stores[1:], alone=alone, force=force, on_event=run.reporting(report)
+            )
+            return report(commit)
+
+    return execute(command, as_json, storage_option)
+
+
+@app.command()
+def rewind(
+    target: Target,
+    id: Id,
+    alone: Alone = False,
+    force: Force = False,
+    lease: Lease = 15.0,
+    storage_option: StorageOption = None,
+    as_json: Json = False,
+) -> int:
+    """Undo a transaction and every later one in the history: all of them, or none."""
+
+    async def command(run: Run) -> Report:
+        async with _opened([target], storage_option, lease=lease) as [store]:
+            run.stores = [store]
+            report = functools.partial(
+                reports.undone, stores=[store.location], verb="rewound to before"
+            )
+            return report(
+                await store.rewind(id, alone=alone, force=force, on_event=run.reporting(report))
+            )
 
     return execute(command, as_json, storage_option)
 
@@ -171,6 +224,9 @@ def gc(
     keep_last: Annotated[
         int | None, typer.Option(metavar="N", help="Spare the latest history entries.")
     ] = None,
+    keys_older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Forget the keys of runs that are this old.")
+    ] = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
@@ -178,8 +234,9 @@ def gc(
 
     async def command(run: Run) -> Report:
         options, age = arguments.storage_options(storage_option), arguments.age(older_than)
+        key_age = arguments.age(keys_older_than, "--keys-older-than")
         async with so.open_store(target, storage_options=options, create=False) as store:
-            report = await store.gc(older_than=age, keep_last=keep_last)
+            report = await store.gc(older_than=age, keep_last=keep_last, keys_older_than=key_age)
             return reports.collected(report, age, keep_last, store.location)
 
     return execute(command, as_json, storage_option)

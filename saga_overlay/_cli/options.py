@@ -24,3 +24,6 @@ Lease = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, on errors too.")]
+NoHistory = Annotated[
+    bool, typer.Option("--no-history", help="Keep no old versions, so it cannot be undone.")
+]

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Final, TextIO
 
 import msgspec
 
 import saga_overlay as so
+from saga_overlay._changes.deltas import Delta
+from saga_overlay._changes.git_diff import diff_lines
 from saga_overlay._model.errors import public_name
 from saga_overlay._model.shell import quote
+from saga_overlay.backend import Tick
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -36,7 +41,7 @@ _EXIT_CODES: Final = {
 
 
 class DiffLine(str):
-    """It keeps its tabs, and is coloured on a terminal."""
+    """On a terminal it is escaped and coloured. Anywhere else it is kept as it is, for git."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,11 @@ class Report:
         return self.exit_code or (0 if self.changes_files else 1)
 
 
+def diff_for(as_json: bool) -> Callable[[Sequence[Delta], Tick], list[str]]:
+    """On a terminal, binary and large files are summed up."""
+    return functools.partial(diff_lines, brief=not as_json and os.isatty(1))
+
+
 def warn(message: str) -> None:
     _print([f"warning: {message}"], sys.stderr)
 
@@ -99,8 +109,13 @@ def _print(lines: list[str], stream: TextIO | None) -> bool:
         return False
     try:
         colours = any(isinstance(line, DiffLine) for line in lines) and _has_colours(stream)
-        for line in lines:
-            print(_render(line, stream.encoding, colours), file=stream)
+        is_terminal = stream.isatty()
+        for is_diff, run in itertools.groupby(lines, lambda line: isinstance(line, DiffLine)):
+            if is_diff and not is_terminal:
+                stream.flush()
+                stream.buffer.writelines(f"{line}\n".encode() for line in run)
+            else:
+                stream.writelines(f"{_render(line, stream.encoding, colours)}\n" for line in run)
         stream.flush()
     except OSError as error:
         # Python flushes once more as it exits, and would fail again.

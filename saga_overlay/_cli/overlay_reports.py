@@ -13,16 +13,27 @@ from saga_overlay._model.shell import command_line
 _MARKS: Final = {"add": "A", "modify": "M", "delete": "D"}
 
 
-def applied(commit: so.Commit, stores: Sequence[str], undo_at: Sequence[str]) -> Report:
+def applied(
+    commit: so.Commit,
+    stores: Sequence[str],
+    locations: Sequence[str],
+    *,
+    undoable: bool,
+    draft: str | None,
+) -> Report:
     parts = [commit, *commit.joined]
-    lines = [*map(_summary, stores, parts), *_source(commit)]
-    undo = None
-    if undo_at and any(part.changes for part in parts):
-        undo = command_line("undo", undo_at, "--id", commit.id)
+    where = "" if draft is None else f" (in the draft {draft!r})"
+    lines = [*(summary + where for summary in map(_summary, stores, parts)), *_source(commit)]
+    undo, commands = None, list[str]()
+    if undoable and any(part.changes for part in parts):
+        commands.append(undo := command_line("undo", locations, "--id", commit.id))
         lines.append(f"undo it with: {undo}")
-    fields = {"store": stores[0], "stores": stores, "counts": _counts(parts)}
-    whole = {**fields, "commit": commit, "undo": undo}
-    return Report(lines, whole, changes_files=True, commands=[undo] if undo else [])
+    if draft is not None and draft.isprintable() and not draft.startswith("-"):
+        commands += [command_line("draft commit", [location], draft) for location in locations]
+        lines += [f"commit it with: {command}" for command in commands]
+    fields = {"store": stores[0], "stores": stores, "counts": _counts(parts), "commit": commit}
+    fields |= {"undo": undo} | ({} if draft is None else {"draft": draft})
+    return Report(lines, fields, changes_files=True, commands=commands)
 
 
 def planned(plan: so.Plan, diffs: list[list[str]] | None, *, check: bool = False) -> Report:

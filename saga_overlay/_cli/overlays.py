@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 
 import saga_overlay as so
-from saga_overlay._api.checks import check_transaction_options
+from saga_overlay._api.checks import check_name, check_transaction_options
 from saga_overlay._api.overlay_options import OverlayOptions
 from saga_overlay._api.overlays import commit_layouts, open_all, review
 from saga_overlay._api.targets import directory_of, shown
 from saga_overlay._cli import arguments, overlay_reports
-from saga_overlay._cli.options import Json, Lease, StorageOption, Targets
-from saga_overlay._cli.output import Report
+from saga_overlay._cli.options import Json, Lease, NoHistory, StorageOption, Targets
+from saga_overlay._cli.output import Report, diff_for
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._history.history import History
 from saga_overlay._model.links import check_policy
@@ -75,9 +75,11 @@ def apply(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
     ] = False,
-    no_history: Annotated[
-        bool, typer.Option("--no-history", help="Keep no old versions, so it cannot be undone.")
-    ] = False,
+    draft: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Put them into this draft of TARGET, to commit later."),
+    ] = None,
+    no_history: NoHistory = False,
     lease: Lease = 15.0,
     links: Links = None,
     source_ref: SourceRef = None,
@@ -89,6 +91,8 @@ def apply(
 
     async def command(run: Run) -> Report:
         check_transaction_options(label, 0, None)
+        if draft is not None:
+            check_name(draft, "draft's name")
         source_options, options = _share(storage_option, source, targets)
         overlay = OverlayOptions(
             source_options=source_options,
@@ -102,31 +106,31 @@ def apply(
             plan=plan,
         )
         if dry_run:
-            return overlay_reports.planned(
-                (await review(source, overlay, [*targets], options, run.on_event))[0], None
-            )
+            made, _ = await review(source, overlay, [*targets], options, run.on_event, draft=draft)
+            return overlay_reports.planned(made, None)
         opening = open_all(
-            source, overlay, [*targets], run.on_event, storage_options=options, lease=lease
+            source, overlay, [*targets], run.on_event, draft, storage_options=options, lease=lease
         )
         async with opening as parts:
             run.stores = [store for _, store in parts]
             names = list(map(shown, targets))
-            undo_at = [] if no_history else [store.location for _, store in parts]
+            undoable = not no_history and draft is None
+            locations = [store.location for _, store in parts]
 
             def report(commit: so.Commit) -> Report:
-                run.report = overlay_reports.applied(commit, names, undo_at)
-                return run.report
-
-            def on_event(event: so.Event) -> None:
-                run.on_event(event)
-                if event.commit is not None:
-                    report(event.commit)
+                return overlay_reports.applied(
+                    commit, names, locations, undoable=undoable, draft=draft
+                )
 
             commit = await commit_layouts(
-                parts, label=label, undoable=not no_history, transient=True, on_event=on_event
+                parts,
+                label=label,
+                undoable=undoable,
+                transient=True,
+                on_event=run.reporting(report),
             )
-            done = report(commit)
-            for store in () if no_history else run.stores:
+            run.report = done = report(commit)
+            for store in run.stores if undoable else ():
                 await io(
                     functools.partial(History(store._backend).trim, commit.id), at=store.location
                 )
@@ -180,7 +184,7 @@ def plan(
             options,
             run.on_event,
             git_ref=git_ref,
-            diff=diff,
+            diff=diff_for(as_json) if diff else None,
             saved_at=output,
         )
         if output is not None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Final
 
 import saga_overlay as so
-from saga_overlay._cli.output import Report, count
+from saga_overlay._cli.output import DiffLine, Report, count
 from saga_overlay._model.errors import name_paths
 from saga_overlay._model.shell import command_line
 
@@ -59,7 +59,7 @@ _CAPABILITIES: Final = {
 }
 
 
-def status(pending: Sequence[so.Pending], store: str) -> Report:
+def status(pending: Sequence[so.Pending], store: str, drafts: Sequence[str] = ()) -> Report:
     stuck = [item for item in pending if item.state not in ("active", "detached")]
     lines = [line for item in pending for line in _pending(item)]
     commands = _repairs(pending)
@@ -70,7 +70,10 @@ def status(pending: Sequence[so.Pending], store: str) -> Report:
             lines.append(f"run: {commands[-1]}")
     else:
         lines.append(f"{store}: nothing needs recovery")
-    return Report(lines, {"store": store, "pending": pending}, 4 if stuck else 0, commands=commands)
+    if drafts:
+        lines.append(f"{store}: {count(len(drafts), 'draft')}: {name_paths(drafts)}")
+    fields = {"store": store, "pending": pending, "drafts": drafts}
+    return Report(lines, fields, 4 if stuck else 0, commands=commands)
 
 
 def recovered(report: so.RecoveryReport) -> Report:
@@ -92,17 +95,31 @@ def history(commits: Sequence[so.Commit], store: str) -> Report:
     lines = [
         f"{commit.id}  {_time(commit.time)}  {_summary(commit)}"
         + (f"  {commit.label}" if commit.label else "")
+        + (f"  (undone by {commit.undone_by})" if commit.undone_by else "")
         + (f"  (also in {name_paths(commit.other_stores)})" if commit.other_stores else "")
         for commit in commits
     ]
     return Report(lines or [f"{store}: no history"], {"store": store, "history": commits})
 
 
-def undone(commit: so.Commit, stores: Sequence[str]) -> Report:
+def diff(lines: list[str], **fields: str) -> Report:
+    return Report([*map(DiffLine, lines)], {**fields, "diff": lines})
+
+
+def drafted(commit: so.Commit, store: str, draft: str, *, undoable: bool) -> Report:
+    lines, undo = [f"{store}: committed from the draft {draft!r}: {_summary(commit)}"], None
+    if undoable and commit.changes:
+        undo = command_line("undo", [store], "--id", commit.id)
+        lines.append(f"undo it with: {undo}")
+    fields = {"store": store, "draft": draft, "commit": commit, "undo": undo}
+    return Report(lines, fields, changes_files=True, commands=[undo] if undo else [])
+
+
+def undone(commit: so.Commit, stores: Sequence[str], verb: str = "undid") -> Report:
     parts = [commit, *commit.joined]
     undid = next(part.undoes for part in parts if part.undoes)
     lines = [
-        f"{store}: undid {undid}: {_summary(part)}"
+        f"{store}: {verb} {undid}: {_summary(part)}"
         for store, part in zip(stores, parts, strict=True)
     ]
     redo = command_line("undo", stores, "--id", commit.id)
@@ -117,6 +134,8 @@ def collected(report: so.GcReport, age: float | None, keep_last: int | None, sto
         f"{store}: removed the history of {count(len(report.history), 'transaction')}, the kept "
         f"versions of {len(report.kept):,} and the leftovers of {len(report.leftovers):,}"
     ]
+    if report.keys:
+        lines.append(f"{store}: forgot {count(len(report.keys), 'key')}")
     if age is None and keep_last is None:
         lines.append("to remove history, give --keep-last or --older-than")
     if age is None:

@@ -38,6 +38,16 @@ class Run:
         self._events += 1
         self.bar.update(event)
 
+    def reporting(self, report: Callable[[so.Commit], Report]) -> Callable[[so.Event], None]:
+        """An ``on_event`` that fixes the report as soon as there is a commit."""
+
+        def on_event(event: so.Event) -> None:
+            self.on_event(event)
+            if event.commit is not None:
+                self.report = report(event.commit)
+
+        return on_event
+
     def is_rolling_back(self) -> bool:
         """After a signal: whether it has something to take back, and a storage that lets it."""
         if not self.stores:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
 from saga_overlay._changes.change_set import ChangeSet
@@ -18,7 +19,7 @@ from saga_overlay._commit.rechecks import Rechecks
 from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._commit.validation import Validated, validate
 from saga_overlay._model import limits
-from saga_overlay._model.errors import InvalidInputError, StorageError
+from saga_overlay._model.errors import ConflictError, InvalidInputError, StorageError
 from saga_overlay._model.results import Change, Phase
 from saga_overlay._protocol import records
 from saga_overlay._protocol.claims import NOWHERE, Footprint, Holdings, Obstacle, Reaction
@@ -48,8 +49,11 @@ class Branch:
         self.lock = threading.RLock()
         #: It begins with the first claim or slot.
         self.session: Session | None = None
-        #: The transaction that this one undoes.
-        self.undoes: str | None = None
+        #: The transactions that this one undoes, oldest first.
+        self.undoes: Sequence[str] = ()
+        #: Private entries that it claims with its first paths, and stages only at its end.
+        self.promised = NOWHERE
+        self._private: ChangeSet | None = None
         self._monitor = base.monitor
         self._claims = Claims(id, base, context.rivals, self._send_claim)
         self._has_claim = False
@@ -63,6 +67,29 @@ class Branch:
         self._verified = 0
         self._read_rechecks, self._write_rechecks = Rechecks(), Rechecks()
         self._committed: tuple[Change, ...] = ()
+
+    @property
+    def private(self) -> ChangeSet:
+        """Its changes to private entries. They are kept apart, so that no listing shows them."""
+        if self._private is None:
+            self._private = ChangeSet(self.base)
+            self._private.spooler = self.changes.spooler
+        return self._private
+
+    @property
+    def has_staged(self) -> bool:
+        return bool(self.changes.staged or (self._private and self._private.staged))
+
+    def footprint(self, *, everything: bool = True) -> Footprint:
+        """What a commit has to claim. Or only what is new since the last publish."""
+        paths = self.changes.footprint(everything=everything)
+        if self._private is None:
+            return paths
+        return paths | self._private.footprint(everything=everything) | self.promised
+
+    def claims_for(self, paths: Footprint) -> Footprint:
+        """What to claim in order to read and write these of its files."""
+        return paths
 
     def resume(self, session: Session, journal: Journal, log: BranchLog, turn: Resumed) -> None:
         """Become the owner of a detached transaction that has just been adopted."""
@@ -120,26 +147,28 @@ class Branch:
 
     def prepare(self, *, after_steps: int, everything: bool) -> list[Operation]:
         """Validate the reads, fill the slots, and journal the batch. Nothing shows yet."""
-        changes, reads = self.changes, self.changes.reads
+        reads = self.changes.reads
         with self.lock:
             self._monitor.check()
-            changes.spelling.update(reads)
+            self.changes.spelling.update(reads)
             everything |= self._read_rechecks.are_due(new=len(reads.recent), total=len(reads))
-            with self.backend.one_look():
-                paths = reads.paths(everything=everything)
-                found = validate(changes, paths, self._monitor, self._claims.scan)
-            if not (changes.staged and (plan := self._plan(found))):
+            found = self._validate_private(everything=everything)
+            plan, obsolete = self._plan_files(everything=everything), list[str]()
+            if (private := self._private) is not None and private.staged:
+                plan += self._plan(private, found)
+                obsolete = private.staged.obsolete
+            if not plan:
                 return []
             counter = self._monitor.counter(Phase.PREPARING, len(plan))
             batch = self._session().prepare(plan, counter)
-            self.append(Batch(operations=batch, after=after_steps))
+            self.append(Batch(operations=batch, after=after_steps, obsolete=obsolete))
             return batch
 
     def publish(self, batch: list[Operation]) -> None:
         with self.lock:
             if batch:
                 self._session().publish(batch, self._monitor.counter(Phase.PUBLISHING, len(batch)))
-            self.changes.published(batch)
+            self._published(batch)
 
     def verify(self, *, everything: bool) -> None:
         """Check that the files are as they were published, and that the claims have held."""
@@ -230,8 +259,37 @@ class Branch:
         with self.lock:
             return self._session().open_slot(slot)
 
-    def _plan(self, found: Validated) -> list[Staging]:
-        session, files, by_path = self._session(), self.changes.staged.files, self.log.by_path
+    def copy_to_slots(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        with self.lock:
+            sources = {next(self._slots): source for source in sizes.items()}
+            return {sources[slot][0]: slot for slot in self._session().copy_to_slots(sources)}
+
+    def _validate(self, changes: ChangeSet, *, everything: bool) -> Validated:
+        with self.backend.one_look():
+            paths = changes.reads.paths(everything=everything)
+            return validate(changes, paths, self._monitor, self._claims.scan)
+
+    def _validate_private(self, *, everything: bool) -> Validated:
+        """It comes first: a rival's use of the key or the draft explains other conflicts."""
+        if self._private is None:
+            return Validated({}, {})
+        try:
+            return self._validate(self._private, everything=everything)
+        except ConflictError as error:
+            detail = "a draft or a key that it relies on"
+            raise ConflictError(error.reason, [""], detail) from None
+
+    def _plan_files(self, *, everything: bool) -> list[Staging]:
+        found = self._validate(self.changes, everything=everything)
+        return self._plan(self.changes, found) if self.changes.staged else []
+
+    def _published(self, operations: list[Operation]) -> None:
+        self.changes.published(operations)
+        if self._private is not None:
+            self._private.published(operations)
+
+    def _plan(self, changes: ChangeSet, found: Validated) -> list[Staging]:
+        session, files, by_path = self._session(), changes.staged.files, self.log.by_path
         # An outside edit since an earlier batch must not become the base of this one.
         if again := [by_path[path][-1] for path in files if path in by_path]:
             session.verify(again)
@@ -240,7 +298,7 @@ class Branch:
         # A batch that certainly will not fit is refused before the work of staging it.
         self._check_room(sum(len(path) + _OPERATION_AT_LEAST for path in files))
         next_slot = self._slots.__next__
-        return Planner(self.changes, self.log, self._monitor, next_slot, session, found).plan()
+        return Planner(changes, self.log, self._monitor, next_slot, session, found).plan()
 
     def _verify_from(self, first: int) -> None:
         if self.session is not None:
@@ -260,7 +318,8 @@ class Branch:
                     f"{self.backend.location!r} is in this transaction twice; open or name it once"
                 )
             self._may_be_duplicate = False
-        self._session().claim(self._encode(paths.record(self.undoes, self.log.turn)))
+        undoes = next(iter(self.undoes), None)
+        self._session().claim(self._encode(paths.record(undoes, self.log.turn)))
         self._has_claim = True
 
     def _encode(self, record: Record | Claim) -> bytes:

@@ -17,6 +17,7 @@ import anyio
 
 from saga_overlay._commit import resuming
 from saga_overlay._commit.branch import Branch
+from saga_overlay._commit.draft_branch import DraftBranch
 from saga_overlay._commit.lock_manager import Blocked, LockManager, Wanted
 from saga_overlay._commit.notes import commit_of_branches, enlist, log_notes
 from saga_overlay._commit.store_context import StoreContext
@@ -265,11 +266,15 @@ class Coordinator:
         store, peers = context.recoverer, self._recoverers
         base = RecoveringBase(self.id, store, self.monitor, self.locks.timeout, peers)
         peers.append(store)
-        self.branches.append(branch := Branch(self.id, context, base))
+        draft = context.draft
+        branch = (
+            DraftBranch(self.id, context, base, draft) if draft else Branch(self.id, context, base)
+        )
+        self.branches.append(branch)
         return branch
 
     def _wanted(self, *, everything: bool = True) -> Wanted:
-        return {branch: branch.changes.footprint(everything=everything) for branch in self.branches}
+        return {branch: branch.footprint(everything=everything) for branch in self.branches}
 
     async def _publish_and(self, then: Callable[[], None], *, everything: bool = True) -> None:
         """``then`` runs in the same thread hop. ``everything`` validates the older reads too."""
@@ -287,7 +292,7 @@ class Coordinator:
         await self.locks.when_free(self._wanted(everything=everything), attempt)
 
     def _prepare(self, branch: Branch, *, everything: bool) -> list[Operation]:
-        if branch is not self.lead and branch.changes.staged and branch.log.follows is None:
+        if branch is not self.lead and branch.has_staged and branch.log.follows is None:
             enlist(self.branches, branch)
         return branch.prepare(after_steps=len(self.lead.log.steps), everything=everything)
 

@@ -20,7 +20,7 @@ from saga_overlay._model.results import Phase
 from saga_overlay._protocol.claims import Footprint, Obstacle, Reaction
 from saga_overlay._runtime.interrupts import io, spawn
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Backend
+from saga_overlay.backend import Readable
 
 #: Seconds for which a retry may hold its files before it has published anything.
 _RESERVATION: Final = 1.0
@@ -187,6 +187,6 @@ class LockManager:
         return ConflictError(ConflictReason.BUSY, obstacle.paths, detail)
 
 
-def remote_of(backends: Iterable[Backend]) -> str:
+def remote_of(backends: Iterable[Readable]) -> str:
     """The location of the first that is not on this machine, if there is one."""
     return next((backend.location for backend in backends if backend.local_root is None), "")

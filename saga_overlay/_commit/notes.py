@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from saga_overlay._commit.branch import Branch
+from saga_overlay._history.history import History
 from saga_overlay._model.paths import escaped
 from saga_overlay._model.results import Commit
 from saga_overlay._protocol.history import time_of
@@ -29,18 +30,20 @@ def enlist(branches: Sequence[Branch], new: Branch) -> None:
 
 def log_notes(branches: Sequence[Branch], label: str | None, *, transient: bool) -> None:
     """Log what the history needs, so that a recoverer can write it too. Blocks."""
-    changed, time = [branch for branch in branches if branch.log.operations], journals.now()
+    changed, time = [branch for branch in branches if branch.log.public()], journals.now()
     for place, branch in enumerate(changed):
         digest, skipped, unchanged = branch.changes.overlay
         branch.append(
             Note(
                 time=time,
+                rank=History(branch.backend).next_rank(time),
                 transient=transient,
                 label=label,
                 digest=digest,
                 skipped=tuple(map(escaped, skipped)),
                 unchanged=unchanged,
-                undoes=branch.undoes,
+                undoes=next(iter(branch.undoes), None),
+                also_undoes=branch.undoes[1:],
                 stores=[each.backend.location for each in changed] if changed[1:] else (),
                 place=place,
                 steps=bool(branches[0].log.steps),
@@ -62,7 +65,7 @@ def commit_of_branches(branches: Sequence[Branch], label: str | None) -> Commit:
             digest=digest,
             skipped=skipped,
             unchanged=unchanged,
-            undoes=branch.undoes,
+            undoes=next(iter(branch.undoes), None),
             joined=joined,
         )
 

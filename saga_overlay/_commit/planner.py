@@ -19,7 +19,7 @@ from saga_overlay._model.errors import (
     InvalidInputError,
     link_in_path,
 )
-from saga_overlay._model.paths import ancestors, with_ancestors
+from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, is_private, with_ancestors
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import (
@@ -125,11 +125,14 @@ class Planner:
         copied = {file.base for file in files.values() if file and file.base}
         if rest := [path for path in copied if path not in self.found]:
             self.found |= self.backend.inspect(rest, digest=True, tick=self.monitor.tick)
-        if rest := [path for path in {**files, **removed} if path not in self.found]:
+        likes = {file.like: None for file in files.values() if file and file.like}
+        if rest := [path for path in {**files, **removed, **likes} if path not in self.found]:
             self.found |= self.backend.bases(rest, self.monitor.tick)
         # These become the bases, so they too must agree with what the transaction relied on.
         seen = self.reads.entries
         drifted = [p for p, entry in self.found.items() if p in seen and not agrees(seen[p], entry)]
+        versions = self.reads.versions
+        drifted += [p for p in versions if p in files and self.found[p].version != versions[p]]
         drifted += [
             file.base
             for file in files.values()
@@ -169,8 +172,7 @@ class Planner:
         created = (write.operation for write in writes if write.operation.action is Action.CREATE)
         made = self._made
         inside = (operation.path.rpartition("/")[0] for operation in created)
-        parents = sorted(with_ancestors([*made, *inside]) - {""})
-        for parent, entry in self.backend.inspect(parents, digest=False).items() if parents else ():
+        for parent, entry in self._look_above([*made, *inside]).items():
             if entry.kind is Kind.MISSING or parent in gone:
                 yield replace(
                     self._bare(Action.MKDIR, parent, after=_DIRECTORY),
@@ -180,6 +182,14 @@ class Planner:
                 )
             elif entry.kind is not Kind.DIRECTORY:
                 raise not_a_directory(parent, entry.kind)
+
+    def _look_above(self, directories: list[str]) -> dict[str, Entry]:
+        """What is at these and above them, outermost first."""
+        parents = sorted(with_ancestors(directories) - {"", STATE_DIRECTORY})
+        # No file is ever in the way of a private entry, and a bucket has no directories to make.
+        if not parents or (is_private(parents[0]) and not self.backend.capabilities.directories):
+            return {}
+        return self.backend.inspect(parents, digest=False)
 
     def _bare(
         self, action: Action, path: str, *, before: Entry = MISSING, after: Entry = MISSING
@@ -233,6 +243,7 @@ class Planner:
             revives=self.staged.revived.get(path),
             left=self.staged.left.get(path) if exists else None,
             cuts=path in self.staged.cut,
+            copy_of=file.copy_of,
             new_parents=self._new_parents,
         )
 

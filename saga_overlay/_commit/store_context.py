@@ -5,8 +5,12 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, field
 
+from saga_overlay._changes.base import Base
 from saga_overlay._commit.wait_queue import WaitQueue
 from saga_overlay._history.captures import Captured
+from saga_overlay._private.folder import Folder
+from saga_overlay._private.records import Records
+from saga_overlay._private.view import DraftBase
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._recovery.rivals import KnownRivals
 from saga_overlay._runtime.throttle import Throttle
@@ -16,13 +20,23 @@ from saga_overlay._runtime.throttle import Throttle
 class StoreContext:
     recoverer: Recoverer
     follow_links: bool = False
+    #: If set, the files are those of this draft.
+    draft: Records | None = None
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
     throttle: Throttle = field(default_factory=Throttle)
     snapshots: dict[str, Captured] = field(default_factory=dict)
 
     def renewed(self) -> StoreContext:
         """For another event loop or process."""
-        return StoreContext(self.recoverer, self.follow_links)
+        return StoreContext(self.recoverer, self.follow_links, self.draft)
+
+    @property
+    def folder(self) -> Folder | None:
+        return None if self.draft is None else self.draft.folder
+
+    def files(self, store: Base) -> Base:
+        """What its change sets lie on, given what reads the store."""
+        return store if self.draft is None else DraftBase(self.draft, store)
 
     @functools.cached_property
     def rivals(self) -> KnownRivals:

@@ -52,7 +52,7 @@ class WaitQueue:
             theirs = place.footprint
             if other == id:
                 mine = theirs
-            elif mine is not None and mine.meets(theirs) and (paths := mine.contested(theirs)):
+            elif mine is not None and mine.meets(theirs) and (paths := mine.held_by(theirs)):
                 return Obstacle(Reaction.WAIT, other, paths), place
         return None
 

@@ -75,6 +75,15 @@ class Capture:
     def restore(self, path: str, was: Entry, content: Iterator[bytes]) -> None:
         self._restored[path] = self._hold(content) if was.kind is Kind.FILE else None
 
+    def committed(self, path: str) -> Iterator[bytes]:
+        """The content that :meth:`files` would give a path, which is none if it has no file."""
+        content = self._restored.get(path, self.captured.files.get(path))
+        return iter(()) if content is None else _pieces(content)
+
+    def paths(self) -> list[str]:
+        both = {**self.captured.files, **self._restored}
+        return sorted(path for path, content in both.items() if content is not None)
+
     def files(self, rename: Callable[[str], str]) -> Mapping[str, bytes]:
         both = {**self.captured.files, **self._restored}
         files = {rename(path): data for path in sorted(both) if (data := both[path]) is not None}

@@ -7,12 +7,18 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Final
 
 import msgspec
 
-from saga_overlay._model.errors import JournalError, StorageError, UnsupportedError, redact
+from saga_overlay._model.errors import (
+    JournalError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+    redact,
+)
 from saga_overlay._model.paths import is_within
 from saga_overlay._model.results import Commit, GcReport
 from saga_overlay._protocol import history, records
@@ -33,22 +39,32 @@ class History:
 
     def commits(self, prefix: str, limit: int | None) -> list[Commit]:
         entries = (self._intact(id, name) for _, id, name in self._names())
-        commits = map(history.commit_of, filter(None, entries))
+        commits = history.commits_of(filter(None, entries))
         within = (c for c in commits if any(is_within(ch.path, prefix) for ch in c.changes))
         return list(islice(within if prefix else commits, limit and min(limit, sys.maxsize)))
 
     def find(self, id: str) -> HistoryEntry | None:
-        try:
-            for _, found, name in self._names():
-                if found == id and (entry := self._read(id, name)):
-                    return entry
-        except JournalError as error:
-            if error.newer:
-                raise UnsupportedError(f"cannot undo {id}: {error}; upgrade saga-overlay") from None
-            raise StorageError(
-                f"the history of {id} is damaged: {error}; put an intact copy back"
-            ) from None
-        return None
+        entries = (self._needed_entry(id, name) for _, found, name in self._names() if found == id)
+        return next(filter(None, entries), None)
+
+    def since(self, id: str) -> list[HistoryEntry]:
+        """The entry of a transaction and all later ones, newest first."""
+        names = self._names()
+        if (place := next((n for n, name in enumerate(names) if name[1] == id), None)) is not None:
+            entries = [self._needed_entry(found, name) for _, found, name in names[: place + 1]]
+            if entries[-1] is not None:
+                return list(filter(None, entries))
+        raise not_in_history(id)
+
+    def before(self, id: str) -> Iterator[HistoryEntry]:
+        """The entries that are older than that of a transaction, newest first."""
+        older = islice(dropwhile(lambda name: name[1] != id, self._names()), 1, None)
+        return filter(None, (self._intact(found, name) for _, found, name in older))
+
+    def next_rank(self, now: int) -> int:
+        if (latest := self.backend.retention.latest()) is None:
+            latest = max((rank for rank, _, _ in self._names()), default=0)
+        return history.rank_after(latest, now)
 
     def collect(self, older_than: float | None, keep_last: int | None) -> GcReport:
         retention, now = self.backend.retention, time.time()
@@ -127,7 +143,7 @@ class History:
         return needed
 
     def _names(self) -> list[tuple[int, str, str]]:
-        """The time, id and name of each entry, newest first."""
+        """The rank, id and name of each entry, newest first."""
         names = self.backend.retention.history()
         found = [(*parsed, name) for name in names if (parsed := history.parse_name(name))]
         return sorted(found, reverse=True)
@@ -139,12 +155,28 @@ class History:
             logger.warning("the history of %s is left out: %s", id, error)
             return None
 
+    def _needed_entry(self, id: str, name: str) -> HistoryEntry | None:
+        try:
+            return self._read(id, name)
+        except JournalError as error:
+            if error.newer:
+                raise UnsupportedError(f"cannot undo {id}: {error}; upgrade saga-overlay") from None
+            raise StorageError(
+                f"the history of {id} is damaged: {error}; put an intact copy back"
+            ) from None
+
     def _read(self, id: str, name: str) -> HistoryEntry | None:
         if (data := self.backend.retention.entry(name)) is None:
             return None
         if (entry := records.decode_history(data)).id != id:
             raise JournalError("it is that of another transaction")
         return entry
+
+
+def not_in_history(id: str) -> NotFoundError:
+    return NotFoundError(
+        f"no transaction {id!r} is in the history; it was not undoable, or gc has removed it"
+    )
 
 
 def _decode_summary(data: bytes | None) -> dict[str, bool]:

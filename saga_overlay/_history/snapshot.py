@@ -29,7 +29,7 @@ from saga_overlay._model.errors import (
     NotFoundError,
     link_behind,
 )
-from saga_overlay._model.paths import ancestors, as_given
+from saga_overlay._model.paths import ancestors, as_given, is_private
 from saga_overlay._protocol import history, lifecycle
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.history import Trace
@@ -209,6 +209,8 @@ class _Taker:
         return stores
 
     def _find_neighbours(self, *, nested: bool) -> set[Neighbour]:
+        if is_private(self._prefix):
+            return set()
         roots = {self._prefix, *ancestors(self._prefix)} - {""}
         if nested:
             try:

@@ -1,34 +1,30 @@
-"""Stages the reverse of a committed transaction."""
+"""Stages the reverse of committed transactions."""
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import BinaryIO
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.content import CHUNK, measure
-from saga_overlay._changes.staged import Part, StagedFile
+from saga_overlay._changes.staged import StagedFile
 from saga_overlay._history.history import History
+from saga_overlay._history.past import Done, Past, is_lost
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
     InvalidInputError,
-    StorageError,
     name_paths,
 )
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.paths import ancestors, with_ancestors
 from saga_overlay._model.results import OnEvent, Phase
-from saga_overlay._protocol import history
 from saga_overlay._protocol.claims import Footprint
-from saga_overlay._protocol.history import Trace
-from saga_overlay._protocol.log import BranchLog
-from saga_overlay._protocol.records import Batch, HistoryEntry
+from saga_overlay._protocol.records import HistoryEntry
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._runtime.interrupts import io, look
-from saga_overlay.backend import LEAVES, Action, Entry, Kind, Tick
+from saga_overlay._runtime.monitor import Monitor
+from saga_overlay.backend import LEAVES, Action, Backend, Kind
 
 
 async def find_entry(
@@ -62,151 +58,118 @@ def check_undoable(id: str, entries: Sequence[HistoryEntry], *, alone: bool) -> 
         )
 
 
-def footprint_of(entry: HistoryEntry) -> Footprint:
-    return Footprint(writes=[operation.path for operation in entry.operations])
+def footprint_of(entries: Sequence[HistoryEntry]) -> Footprint:
+    return Footprint(writes=[operation.path for e in entries for operation in e.operations])
 
 
-async def stage_undo(changes: ChangeSet, entry: HistoryEntry) -> None:
-    """Stage the reverse of an entry in an empty change set. The caller has claimed its paths."""
-    undo = _Undo(changes, entry.id, BranchLog([Batch(operations=entry.operations)]))
-    await io(undo.stage, on_interrupt=undo.monitor.stop, at=changes.backend.location)
+async def stage_undo(
+    changes: ChangeSet, backend: Backend, entries: Sequence[HistoryEntry], *, force: bool
+) -> None:
+    """Stage the reverse of entries, newest first, in an empty change set over ``backend``.
+
+    The caller has claimed their paths.
+    """
+    monitor = changes.base.monitor.fork()
+
+    def stage() -> None:
+        commits = list(map(Done, entries))
+        tick = monitor.counter(Phase.COMPARING, len({p for c in commits for p in c.traces}))
+        past = Past(backend, commits, tick)
+        for done in commits:
+            past.step_over(done)
+        _Undo(changes, past, monitor, force).stage(entries[-1].id)
+
+    await io(stage, on_interrupt=monitor.stop, at=backend.location)
 
 
+@dataclass
 class _Undo:
-    def __init__(self, changes: ChangeSet, id: str, log: BranchLog) -> None:
-        self._backend = changes.backend
-        self._changes = changes
-        self._spooler = changes.spooler
-        self.monitor = changes.base.monitor.fork()
-        self._id = id
-        self._traces = list(history.traces(log))
-        self._moves = history.plain_moves(log)
+    changes: ChangeSet
+    past: Past
+    monitor: Monitor
+    force: bool
 
-    def stage(self) -> None:
-        traces, staged = self._traces, self._changes.staged
-        tick = self.monitor.counter(Phase.COMPARING, len(traces))
-        found = self._look(tick)
-        emptied = self._emptied(found)
-        if changed := [t.path for t in traces if not self._is_as_left(t, found[t.path], emptied)]:
-            detail = f"changed since {self._id}; undo the later changes first"
+    def stage(self, id: str) -> None:
+        past, changes, staged = self.past, self.changes, self.changes.staged
+        emptied = self._emptied()
+        in_the_way = [
+            path
+            for path, now in past.present.items()
+            if now.kind is Kind.DIRECTORY
+            and past.sources[path].entry.kind in LEAVES
+            and (path not in emptied or path in self._parents)
+        ]
+        if not self.force and (changed := {*past.edited, *past.broken, *in_the_way}):
+            detail = f"changed since {id}; undo the later changes first, or force it"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, changed, detail)
-        for trace in traces:
-            now = found[trace.path]
+        if lost := [path for path, source in past.sources.items() if source.lost]:
+            raise is_lost(lost)
+        for path in in_the_way:
+            changes.move_tree(path, changes.backend.scan(path), None)
+        for path, now in past.present.items():
+            was = past.sources[path].entry.kind
             if now.kind is not Kind.DIRECTORY:
-                self._changes.reads.saw(trace.path, now)
-                self._changes.reads.expected.add(trace.path)
-            if now.kind is Kind.LINK or (now.kind is Kind.FILE and trace.was not in LEAVES):
-                staged.put(trace.path, None)
-            elif trace.path in emptied:
-                staged.move_directory(trace.path, None)
-        for trace in self.monitor.each(Phase.STAGING, traces, len(traces)):
-            path = trace.path
-            if (moved := self._moves.get(path)) is not None:
-                staged.put(path, StagedFile(moved, like=moved, needs_base=True, displaces=True))
-            elif (target := trace.operations[0].before.link) is not None:
-                staged.symlink(path, target)
-            elif trace.was is Kind.FILE:
-                # An append did not touch the mode, so a later change of it stays.
-                mode = trace.operations[0].before.mode if trace.holder else None
-                staged.write(path, self._original(trace), mode=mode, force=True)
-                if trace.holder is None:
-                    staged.cut.add(path)
-            elif trace.was is Kind.DIRECTORY and (
-                path in emptied or found[path].kind is not Kind.DIRECTORY
-            ):
-                # Not like itself, so that a directory which was made in its place is replaced.
-                staged.make_directory(path, like="")
-            if trace.holder is not None and moved is None:
-                staged.revived[path] = self._id, trace.holder
-            last = trace.operations[-1]
-            if last.after.kind is Kind.FILE and last.action is not Action.APPEND:
-                staged.left[path] = last.after
+                changes.reads.saw(path, now)
+                changes.reads.expected.add(path)
+            if now.kind is Kind.LINK or (now.kind is Kind.FILE and was not in LEAVES):
+                staged.put(path, None)
+            elif path in emptied:
+                staged.move_directory(path, None)
+        if self.force:
+            self._clear_parents()
+        replaced = set(in_the_way)
+        for path in self.monitor.each(Phase.STAGING, past.latest, len(past.latest)):
+            if replaced.isdisjoint(ancestors(path)):
+                self._restore(path, path in emptied)
 
-    def _look(self, tick: Tick) -> dict[str, Entry]:
-        """A large file that was moved has no digest to be compared with, so it is not read."""
-        arrivals = set(self._moves.values())
-        unread = {
-            trace.path
-            for trace in self._traces
-            if trace.path in arrivals and trace.operations[-1].after.sha256 is None
-        }
-        rest = [trace.path for trace in self._traces if trace.path not in unread]
-        found = self._backend.inspect(rest, digest=True, tick=tick)
-        return found | (self._backend.inspect(unread, digest=False, tick=tick) if unread else {})
+    def _restore(self, path: str, emptied: bool) -> None:
+        staged, source, now = self.changes.staged, self.past.sources[path], self.past.present[path]
+        was, stored = source.entry, None if source.backup else source.stored
+        if was.link is not None:
+            staged.symlink(path, was.link)
+        elif was.kind is Kind.FILE:
+            if stored not in (None, path):
+                staged.put(path, StagedFile(stored, like=stored, needs_base=True, displaces=True))
+            if stored is None or source.cut:
+                version = self.past.version(path)
+                assert version is not None
+                part = self.changes.spooler.take(path, version.read())
+                staged.write(path, part, mode=None if stored else was.mode, force=True)
+            if stored == path and source.cut:
+                staged.cut.add(path)
+        elif was.kind is Kind.DIRECTORY and (emptied or now.kind is not Kind.DIRECTORY):
+            # Not like itself, so that a directory which was made in its place is replaced.
+            staged.make_directory(path, like="")
+        if source.backup is not None:
+            staged.revived[path] = source.backup
+        last = self.past.latest[path].operations[-1]
+        if last.after.kind is Kind.FILE and last.action is not Action.APPEND and not self.force:
+            staged.left[path] = last.after
 
-    def _emptied(self, found: Mapping[str, Entry]) -> set[str]:
-        """The directories that it made, less those that hold something of someone else's now."""
+    def _emptied(self) -> set[str]:
+        """The directories that they made, less those that hold something of someone else's now."""
+        ours, needed = self.past.latest, set[str]()
         made = {
-            trace.path
-            for trace in self._traces
-            if trace.operations[-1].after.kind is found[trace.path].kind is Kind.DIRECTORY
+            path
+            for path, trace in ours.items()
+            if trace.operations[-1].after.kind is self.past.present[path].kind is Kind.DIRECTORY
         }
-        ours, needed = {trace.path for trace in self._traces}, set[str]()
         for top in [path for path in made if made.isdisjoint(ancestors(path))]:
-            for path in self._backend.scan(top):
-                if path not in ours:
+            for path, kind in self.changes.backend.scan(top).items():
+                if path not in ours or (kind is Kind.DIRECTORY and path not in made):
                     needed.update(ancestors(path))
         return made - needed
 
-    def _is_as_left(self, trace: Trace, now: Entry, emptied: set[str]) -> bool:
-        # What another program appended between two operations would go with the undo.
-        if any(
-            one.action is Action.APPEND and two.before.size != one.before.size + one.after.size
-            for one, two in itertools.pairwise(trace.operations)
-        ):
-            return False
-        last = trace.operations[-1]
-        if last.after.kind not in LEAVES:
-            in_the_way = trace.was in LEAVES and trace.path not in emptied
-            return now.kind is Kind.MISSING or (now.kind is Kind.DIRECTORY and not in_the_way)
-        if now.kind is not last.after.kind:
-            return False
-        if last.after.sha256 is None:
-            # The backend compares its sample. Whatever else has changed goes back with it.
-            return now.size == last.after.size
-        if last.action is not Action.APPEND:
-            same_mode = None in (now.mode, last.after.mode) or now.mode == last.after.mode
-            bits = now.executable, last.after.executable
-            same_bit = None in bits or bits.count(True) != 1
-            return now.sha256 == last.after.sha256 and same_mode and same_bit
-        # Only appends come before an append, so each tail has its place, and the base may too.
-        spans = [(op.before.size, op.after) for op in trace.operations]
-        if (base := trace.operations[0].before).sha256 is not None:
-            spans.append((0, base))
-        if now.size != last.before.size + last.after.size:
-            return False
-        if isinstance(file := self._backend.open(trace.path), Kind):
-            return False
-        with file:
-            return all(
-                measure(_span(file, start, piece.size)).sha256 == piece.sha256
-                for start, piece in spans
-            )
+    @functools.cached_property
+    def _parents(self) -> set[str]:
+        """The directories that will have something in them."""
+        sources = self.past.sources
+        kept = (path for path, source in sources.items() if source.entry.kind is not Kind.MISSING)
+        return with_ancestors(path.rpartition("/")[0] for path in kept) - {""}
 
-    def _original(self, trace: Trace) -> Part:
-        return self._spooler.take(trace.path, self.monitor.watch(self._pieces(trace)))
-
-    def _pieces(self, trace: Trace) -> Iterator[bytes]:
-        holder, digest, size = trace.holder, hashlib.sha256(), 0
-        backend = self._backend
-        file = backend.open_backup(self._id, holder) if holder else backend.open(trace.path)
-        if file is not None and not isinstance(file, Kind):
-            with file:
-                for piece in _span(file, 0, trace.size):
-                    digest.update(piece)
-                    size += len(piece)
-                    yield piece
-            wanted = trace.operations[0].before.sha256
-            if size == trace.size and wanted in (None, digest.hexdigest()):
-                return
-        raise StorageError(
-            f"the old version of {trace.path!r} is gone from the history of {self._id}, or is "
-            "damaged; nothing was undone"
-        )
-
-
-def _span(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
-    file.seek(start)
-    while size and (piece := file.read(min(size, CHUNK))):
-        size -= len(piece)
-        yield piece
+    def _clear_parents(self) -> None:
+        """Delete the files and links that have taken the place of those."""
+        others = sorted(self._parents - self.past.present.keys())
+        for path, entry in self.changes.backend.inspect(others, digest=False).items():
+            if entry.kind in LEAVES:
+                self.changes.staged.put(path, None)

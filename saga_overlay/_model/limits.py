@@ -11,6 +11,7 @@ LINK_HOPS: Final = 40
 FILES: Final = 500_000
 JOURNAL_BYTES: Final = 512 << 20
 STEP_JSON_BYTES: Final = 1 << 20
+#: A label, a draft's name, or a key.
 LABEL_CHARS: Final = 1024
 LEASE_SECONDS: Final = 86_400
 TTL_SECONDS: Final = 3650 * 86_400
@@ -20,6 +21,9 @@ COPY_BYTES: Final = 4 << 30
 ARCHIVE_BYTES: Final = 4 << 30
 ARCHIVE_ENTRIES: Final = 2 * FILES
 PLAN_BYTES: Final = 512 << 20
-#: A diff summarises a larger file, and every file once it has this many lines.
+#: The content that one diff may hold. A larger file than the next goes into it as binary.
+DIFF_BYTES: Final = 256 << 20
+DIFF_TEXT_BYTES: Final = 16 << 20
+#: On a terminal, a diff summarises a larger file, and every file once it has this many lines.
 DIFF_FILE_BYTES: Final = 256 << 10
 DIFF_LINES: Final = 200_000

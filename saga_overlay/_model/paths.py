@@ -1,6 +1,7 @@
 """Paths inside a store: relative, POSIX, and never leading out of the root."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,10 @@ from saga_overlay._model.errors import InvalidInputError
 PathArg: TypeAlias = str | os.PathLike[str]
 
 STATE_DIRECTORY: Final = ".saga"
+#: Holds the private entries: files of the library's own, which transactions change like any other.
+PRIVATE: Final = f"{STATE_DIRECTORY}/private"
+#: Ends the name of each private entry, and of no directory of theirs.
+ENTRY_SUFFIX: Final = ".entry"
 
 
 def check_prefix(given: object) -> str:
@@ -95,6 +100,16 @@ def is_reserved(name: str) -> bool:
     return name.casefold() == STATE_DIRECTORY
 
 
+def is_private(path: str) -> bool:
+    """Whether it is in the state directory, where no path of a user's can be."""
+    return path.startswith(".saga/")
+
+
+def is_private_entry(path: str) -> bool:
+    """Whether a journal may name it, though it is in the state directory."""
+    return re.fullmatch(rf"{re.escape(PRIVATE)}(/[a-z0-9][a-z0-9.-]*)*", path) is not None
+
+
 def ancestors(path: str) -> Iterator[str]:
     """The directories above a path, nearest first, ending with the root."""
     while path:
@@ -113,8 +128,8 @@ def with_ancestors(paths: Iterable[str]) -> set[str]:
 
 
 def is_within(path: str, prefix: str) -> bool:
-    """Whether a path is the prefix itself or lies below it."""
-    return not prefix or path == prefix or path.startswith(prefix + "/")
+    """Whether a path is the prefix itself or lies below it. No private entry is below the root."""
+    return path == prefix or path.startswith(prefix + "/") if prefix else not is_private(path)
 
 
 def join(prefix: str, path: str) -> str:

@@ -81,8 +81,10 @@ class Commit:
     digest: str | None = None
     skipped: tuple[str, ...] = ()
     unchanged: int = 0
-    #: The id of the transaction that this one undid.
+    #: The id of the transaction that this one undid, or of the first that it rewound.
     undoes: str | None = None
+    #: In the history: the undo or rewind that has taken it back, unless that was undone too.
+    undone_by: str | None = None
     #: What it did in each store that it joined, in that order. History leaves these out.
     joined: tuple[Commit, ...] = ()
     #: In the history: the locations of the other stores that it changed.
@@ -180,6 +182,8 @@ class GcReport:
     kept: tuple[str, ...] = ()
     #: What takeovers and interrupted cleanups had left.
     leftovers: tuple[str, ...] = ()
+    #: The keys of ``run`` that were forgotten.
+    keys: tuple[str, ...] = ()
 
 
 @final

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 def command_line(verb: str, stores: Sequence[str], *options: str) -> str:
     """One line of printable text. A journal may have named a store, so none may be an option."""
     operands = [f"./{store}" if store.startswith("-") else store for store in stores]
-    return " ".join(map(quote, ["saga-overlay", verb, *operands, *options]))
+    return " ".join(map(quote, ["saga-overlay", *verb.split(), *operands, *options]))
 
 
 def quote(word: str) -> str:

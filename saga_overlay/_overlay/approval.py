@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 
+from saga_overlay._changes.deltas import is_executable
 from saga_overlay._changes.reads import is_listed
 from saga_overlay._changes.refusals import refuse_if_behind_link
 from saga_overlay._model.errors import IntegrityError, InvalidInputError, name_paths, stale_bases
@@ -16,7 +17,7 @@ from saga_overlay._model.plans import Plan, damaged
 from saga_overlay._overlay.excludes import LITTER, Excludes
 from saga_overlay._overlay.layout import Into, Layout, below_each, several
 from saga_overlay._overlay.links import with_copies
-from saga_overlay._overlay.source import Overlay, is_executable
+from saga_overlay._overlay.source import Overlay
 from saga_overlay.backend import LEAVES, Entry, Kind
 
 

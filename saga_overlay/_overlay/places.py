@@ -4,14 +4,14 @@ import re
 from pathlib import PurePath, PurePosixPath
 from typing import Final
 
-from saga_overlay.backend import Backend
+from saga_overlay.backend import Readable
 
 _ALIASES: Final = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp"}
 #: All but the last link of a chain. A ``::`` that no URL follows is part of a name.
 _CHAIN: Final = re.compile(r"\A.*::(?=[\w+.-]+://)", re.DOTALL)
 
 
-def place_of(backend: Backend) -> PurePath:
+def place_of(backend: Readable) -> PurePath:
     """That of a URL is a relative path, so it never lies in a local directory."""
     if (root := backend.local_root) is not None:
         return root

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import BinaryIO, Protocol, final
 
+from saga_overlay._changes.deltas import is_executable
 from saga_overlay._changes.refusals import not_a_file
 from saga_overlay._changes.spelling import Fold
 from saga_overlay._model.errors import InvalidInputError
@@ -13,7 +14,7 @@ from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import Change, Phase
 from saga_overlay._overlay.approval import check_bases
 from saga_overlay._overlay.layout import Layout, obstructing
-from saga_overlay._overlay.source import SourceFile, is_executable
+from saga_overlay._overlay.source import SourceFile
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from msgspec import Struct
 
+from saga_overlay._changes.deltas import is_executable
 from saga_overlay._model.errors import IntegrityError, name_paths
 from saga_overlay._model.links import LinkPolicy
 from saga_overlay._model.paths import ancestors, loosely
@@ -93,12 +93,6 @@ class Overlay:
         inner = file.relative_to(self.origin.place).as_posix()
         paths = [path for path in (inner, *ancestors(inner)) if path]
         return not any(self.excludes.match(path, directory=path != inner) for path in paths)
-
-
-def is_executable(entry: Entry) -> bool | None:
-    if entry.mode is not None:
-        return bool(entry.mode & stat.S_IXUSR)
-    return None if entry.executable is None else entry.executable is True
 
 
 def read_overlay(reader: Reader, excludes: Excludes, monitor: Monitor) -> Overlay:

@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Final, NamedTuple
 
 from saga_overlay._model.errors import JournalError
-from saga_overlay._model.paths import ancestors, with_ancestors
+from saga_overlay._model.paths import (
+    PRIVATE,
+    STATE_DIRECTORY,
+    ancestors,
+    is_private,
+    with_ancestors,
+)
 from saga_overlay._protocol.records import Claim, decode_claim
 from saga_overlay.backend import Claimant, Neighbour
 
 
 class _Paths:
-    """A set of paths, each of which overlaps its ancestors and its descendants."""
+    """A set of paths, each of which overlaps its ancestors and its descendants.
+
+    Private entries are a tree of their own, so they do not overlap the root.
+    """
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = frozenset(paths)
 
     @cached_property
     def _above(self) -> frozenset[str]:
-        return frozenset(with_ancestors(path.rpartition("/")[0] for path in self.paths if path))
+        above = with_ancestors(path.rpartition("/")[0] for path in self.paths if path)
+        if STATE_DIRECTORY in above and all(is_private(path) for path in self.paths if path):
+            above.remove("")
+        return frozenset(above)
 
     def overlap(self, other: _Paths) -> frozenset[str]:
         if not (self.paths and other.paths):
@@ -47,7 +60,7 @@ class Footprint:
                 return cls.union([c for c in claims if not any(c.turn in d for d in dropped)])
         except JournalError:
             pass
-        return cls(writes=[""])
+        return cls(writes=["", PRIVATE])
 
     @classmethod
     def union(cls, claims: Sequence[Claim]) -> Footprint:
@@ -78,12 +91,25 @@ class Footprint:
 
     @property
     def directories(self) -> frozenset[str]:
-        """Those above its paths."""
-        return self._reads._above | self._writes._above
+        """The user's directories above its paths."""
+        above = self._reads._above | self._writes._above
+        if STATE_DIRECTORY in above:
+            return frozenset(itertools.filterfalse(is_private, above - {STATE_DIRECTORY}))
+        return above
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return tuple(sorted(self._reads.paths | self._writes.paths))
+        """The user's."""
+        named = self._reads.paths | self._writes.paths
+        return tuple(sorted(itertools.filterfalse(is_private, named)))
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self._reads.paths
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return self._writes.paths
 
     def contested(self, other: Footprint) -> frozenset[str]:
         return (
@@ -91,6 +117,12 @@ class Footprint:
             | self._writes.overlap(other._reads)
             | self._reads.overlap(other._writes)
         )
+
+    def held_by(self, other: Footprint) -> frozenset[str]:
+        """What is :meth:`contested`, for a message. In place of private entries it has its own."""
+        if not (contested := self.contested(other)):
+            return contested
+        return frozenset([*itertools.filterfalse(is_private, contested)] or self.paths or [""])
 
     def meets(self, other: Footprint) -> bool:
         """A quick test, which is true whenever something is :meth:`contested`."""
@@ -152,7 +184,11 @@ class Holdings:
 
 
 def _covers(paths: set[str], path: str) -> bool:
-    return bool(paths) and (path in paths or not paths.isdisjoint(ancestors(path)))
+    if not paths or path in paths:
+        return bool(paths)
+    return not paths.isdisjoint(
+        filter(None, ancestors(path)) if is_private(path) else ancestors(path)
+    )
 
 
 class Reaction(enum.IntEnum):
@@ -197,7 +233,7 @@ def find_obstacle(id: str, wanted: Footprint, rivals: Iterable[Rival]) -> Obstac
             neighbour,
         )
         for other, footprint, neighbour in rivals
-        if wanted.meets(footprint) and (paths := wanted.contested(footprint))
+        if wanted.meets(footprint) and (paths := wanted.held_by(footprint))
     ]
     first = min(obstacles, key=lambda obstacle: obstacle.reaction, default=None)
     return first and replace(first, crowd=[obstacle.id for obstacle in obstacles])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Final, Literal
 
+from saga_overlay._model.paths import is_private
 from saga_overlay._model.results import Change, Commit, Ended
 from saga_overlay._protocol import records
 from saga_overlay._protocol.log import BranchLog
@@ -43,6 +44,11 @@ class Trace:
     def size(self) -> int:
         """That of the original file."""
         return self.operations[0].before.size
+
+    @property
+    def final_size(self) -> int:
+        last = self.operations[-1]
+        return last.after.size + (last.before.size if last.action is Action.APPEND else 0)
 
     @property
     def holder(self) -> Operation | None:
@@ -83,33 +89,35 @@ def traces(log: BranchLog) -> Iterator[Trace]:
     return map(Trace, log.by_path.values())
 
 
-def archive_of(id: str, log: BranchLog, earlier: Iterable[str] = ()) -> Archive | None:
-    """What to keep of a committed transaction, if it asked for that.
-
-    Its name sorts after the ``earlier`` names, even if the clock has been set back since those.
-    """
+def archive_of(id: str, log: BranchLog) -> Archive | None:
+    """What to keep of a committed transaction, if it asked for that. No private entry is kept."""
     if log.note is None:
         return None
     steps = bool(log.steps) or log.note.steps
-    entry = HistoryEntry(id=id, note=log.note, steps=steps, operations=log.operations)
-    times = {owner: time for time, owner in filter(None, map(parse_name, earlier))}
-    latest = max([log.note.time, *(time + 1 for time in times.values())])
+    entry = HistoryEntry(id=id, note=log.note, steps=steps, operations=log.public())
     moves = plain_moves(log)
     return Archive(
-        # An earlier attempt may have named it already.
-        name=f"{id}.{times.get(id, min(latest, _LAST_TIME))}",
+        name=f"{id}.{log.note.rank or log.note.time}",
         entry=records.encode_history(entry),
         # The entry itself has the target of a link.
         operations=[
             holder
             for trace in traces(log)
-            if (holder := trace.holder) and trace.was is not Kind.LINK and trace.path not in moves
+            if (holder := trace.holder)
+            and trace.was is not Kind.LINK
+            and trace.path not in moves
+            and not is_private(trace.path)
         ],
     )
 
 
+def rank_after(latest: int, now: int) -> int:
+    """A logical clock: it follows the wall clock, but never goes back with it."""
+    return min(max(now, latest + 1), _LAST_TIME)
+
+
 def parse_name(name: str) -> tuple[int, str] | None:
-    """An entry's time in microseconds, and its transaction."""
+    """An entry's rank, and its transaction."""
     found = _NAME.fullmatch(name)
     return (int(found[2]), found[1]) if found else None
 
@@ -127,7 +135,17 @@ def time_of(microseconds: int) -> datetime:
     return _EPOCH + timedelta(microseconds=microseconds)
 
 
-def commit_of(entry: HistoryEntry) -> Commit:
+def commits_of(entries: Iterable[HistoryEntry]) -> Iterator[Commit]:
+    """Both are newest first. An undo that has been undone itself no longer counts."""
+    undone: dict[str | None, str] = {}
+    for entry in entries:
+        if (undone_by := undone.get(entry.id)) is None:
+            for id in (entry.note.undoes, *entry.note.also_undoes):
+                undone.setdefault(id, entry.id)
+        yield _commit_of(entry, undone_by)
+
+
+def _commit_of(entry: HistoryEntry, undone_by: str | None) -> Commit:
     note = entry.note
     return Commit(
         id=entry.id,
@@ -138,12 +156,15 @@ def commit_of(entry: HistoryEntry) -> Commit:
         skipped=tuple(note.skipped),
         unchanged=note.unchanged,
         undoes=note.undoes,
+        undone_by=undone_by,
         other_stores=tuple(store for n, store in enumerate(note.stores) if n != note.place),
     )
 
 
 def changes_of(operations: Iterable[Operation]) -> tuple[Change, ...]:
-    return tuple(_change(operation) for operation in operations if operation.action in _KINDS)
+    return tuple(
+        _change(op) for op in operations if op.action in _KINDS and not is_private(op.path)
+    )
 
 
 def _change(operation: Operation) -> Change:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
+from saga_overlay._model.paths import is_private
 from saga_overlay._protocol.records import (
     Batch,
     Detached,
@@ -117,6 +118,13 @@ class BranchLog:
     def resumable(self) -> bool:
         """Whether it could be taken up again, were its holder to stop without a verdict."""
         return bool(self.detachments) and (self.resumed is None or self.resumed.revocable)
+
+    def public(self) -> list[Operation]:
+        """The operations on the user's files."""
+        return [operation for operation in self.operations if not is_private(operation.path)]
+
+    def obsolete(self) -> list[str]:
+        return [path for item in self.done if isinstance(item, Batch) for path in item.obsolete]
 
     def latest(self, first: int = 0) -> list[Operation]:
         """The last operation on each path, from the ``first`` on: what the store should hold."""

@@ -11,11 +11,11 @@ from msgspec import Meta, Struct
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, JournalError
 from saga_overlay._model.links import is_link_target
-from saga_overlay._model.paths import check_path
+from saga_overlay._model.paths import check_path, is_private_entry
 from saga_overlay._model.results import Ended
 from saga_overlay.backend import LEAVES, Action, Entry, Kind, Operation, link_entry
 
-#: Format 2 adds links, and files that move as themselves. Format 1 reads as a part of it.
+#: Format 2 adds links, moved files, private entries and rewinds. Format 1 reads as a part of it.
 FORMAT: Final = 2
 #: One call of the encoder holds every other thread up, the event loop's too.
 _ENCODED_AT_ONCE: Final = 2000
@@ -50,6 +50,8 @@ class Batch(_Versioned, frozen=True, kw_only=True, tag="batch"):
     operations: list[Operation]
     #: In a joined store: how many steps had begun, which places it among the lead's records.
     after: _Index = 0
+    #: Private files and directories that nothing refers to once it has committed.
+    obsolete: Sequence[str] = ()
 
 
 class StepStarted(_Versioned, frozen=True, kw_only=True, tag="step"):
@@ -81,11 +83,15 @@ class Note(_Versioned, frozen=True, kw_only=True, tag="note"):
     """Logged last by an undoable transaction, so that a recoverer can write its history too."""
 
     time: _Time
+    #: Its place in the history: its time, or more if an earlier entry has as much.
+    rank: _Time = 0
     label: str | None = None
     digest: str | None = None
     skipped: Sequence[str] = ()
     unchanged: _Index = 0
     undoes: str | None = None
+    #: If it is a rewind: the later transactions that it undid with that one.
+    also_undoes: Sequence[str] = ()
     #: The command made it, and drops it when it is old and enough others have followed.
     transient: bool = False
     #: If it changed several stores: all of them, and which of those this is.
@@ -217,7 +223,9 @@ def decode_records(lines: Sequence[bytes]) -> list[Record]:
     for record in records:
         if isinstance(record, Batch):
             for operation in record.operations:
-                _check_operation(operation, slots)
+                _check_operation(operation, slots, private=is_private_entry(operation.path))
+            if not all(is_private_entry(path) and path.count("/") > 2 for path in record.obsolete):
+                raise JournalError("it would have something deleted that is not its own")
         elif isinstance(record, Detached):
             _check_paths([*record.seen, *filter(None, record.listed)])
         elif not isinstance(record, _StepRecord):
@@ -275,9 +283,10 @@ def _check_json(text: str) -> None:
         raise JournalError("a step's arguments or result are malformed") from None
 
 
-def _check_operation(operation: Operation, slots: set[int]) -> None:
+def _check_operation(operation: Operation, slots: set[int], *, private: bool = False) -> None:
     path, before, after = operation.path, operation.before, operation.after
-    _check_paths([path, *(entry.moved for entry in (before, after) if entry.moved is not None)])
+    moved = [entry.moved for entry in (before, after) if entry.moved is not None]
+    _check_paths(moved if private else [path, *moved])
     hashed = [after] if operation.action is Action.APPEND or before.version else [before, after]
     sources, results = _SHAPES[operation.action]
     if (

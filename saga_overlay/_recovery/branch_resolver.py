@@ -143,13 +143,12 @@ class BranchResolver:
         with self._tolerating():
             if ending := ending_of(id, log, committed=committed):
                 self.backend.save_ending(id, ending)
-            # What is trimmed unasked must not owe its place in the history to the clock.
-            trimmable = committed and log.note is not None and log.note.transient
-            earlier = self.backend.retention.history() if trimmable else ()
+            if committed and (obsolete := log.obsolete()):
+                self._erase(obsolete)
             kept = self.session.finish(
                 [*log.undone, *log.operations],
                 committed=committed,
-                archive=archive_of(id, log, earlier) if committed else None,
+                archive=archive_of(id, log) if committed else None,
             )
             for item in kept:
                 logger.warning(
@@ -178,6 +177,13 @@ class BranchResolver:
             [op for op in self._unsettled if op.action not in (Action.MKDIR, Action.RMDIR)],
         )
         return [found[key] for key in sorted(found)]
+
+    def _erase(self, obsolete: Sequence[str]) -> None:
+        """Nothing refers to it any more, so a failure must not keep the journal."""
+        try:
+            self.backend.retention.erase(obsolete)
+        except Exception as error:
+            logger.warning("gc will have to remove what a draft has left: %s", redact(str(error)))
 
     def _disclaim(self, turn: int, operations: Sequence[Operation]) -> None:
         claim = Claim(reads=[], writes=[], turn=self.log.turn, drops=turn)

@@ -9,6 +9,7 @@ import time
 import msgspec
 
 from saga_overlay._model.errors import InDoubtError, JournalError, RecoveryRequiredError
+from saga_overlay._model.paths import is_private
 from saga_overlay._model.results import Failure, Pending, PendingState, Recovery, StuckState
 from saga_overlay._protocol import lifecycle, records
 from saga_overlay._protocol.claims import Footprint
@@ -108,7 +109,7 @@ def describe(backend: Backend, claimant: Claimant) -> Pending:
     return Pending(
         id=id,
         state=state,
-        paths=tuple(sorted(changed)) or paths,
+        paths=tuple(sorted(path for path in changed if not is_private(path))) or paths,
         recovery=recovery,
         expires=None if due is Fate.SETTLE else time_of(log.detachments[-1].record.expires),
     )

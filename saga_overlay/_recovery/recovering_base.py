@@ -16,7 +16,7 @@ from saga_overlay._protocol.claims import Footprint, Holdings, Rival
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._recovery.rivals import is_live, nested_roots, rivals_at_home, rivals_next_door
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Kind, Neighbour, Skip
+from saga_overlay.backend import Backend, Kind, Neighbour, Skip
 
 _T = TypeVar("_T")
 
@@ -30,6 +30,8 @@ class _NeedsCheckError(Exception):
 
 class RecoveringBase(Base):
     """Lists the open transactions once. One that dies later is found when paths are claimed."""
+
+    backend: Backend
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from saga_overlay._model.errors import NotFoundError
-from saga_overlay._model.paths import is_reserved, is_within, join
+from saga_overlay._model.paths import is_private, is_reserved, is_within, join
 from saga_overlay._protocol.claims import Footprint, Rival
 from saga_overlay._runtime.interrupts import io_regardless, look
 from saga_overlay.backend import Backend, Claimant, Kind, Neighbour, PrivateStateError
@@ -26,6 +26,8 @@ class Paths:
 
     def ours(self, theirs: str) -> str | None:
         """A directory that holds all of this store counts as its root."""
+        if is_private(theirs):
+            return None
         if below := self.neighbour.below:
             return join(below, theirs) if theirs else below
         return self._inside(self.neighbour.above, theirs)

@@ -11,6 +11,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.content import directory_mode
 from saga_overlay._changes.refusals import lacks_links, not_a_file
 from saga_overlay._changes.staged import Blob, Staged, StagedFile
 from saga_overlay._model import limits
@@ -190,7 +191,7 @@ class WorkingCopy:
                 if entry is None or entry.kind is not kind:
                     return None
                 if kind is Kind.DIRECTORY and backend.local_root is not None:
-                    return (backend.local_root / like[path]).lstat().st_mode
+                    return directory_mode(backend, like[path])
                 return entry.mode
 
             def add(path: str) -> Entry:

@@ -6,6 +6,9 @@ A :class:`Backend` reads files and finds transactions. A :class:`Session` is one
 private space: its claim, journal, decision and numbered *slots* for staged and displaced content.
 The engine decides what happens and in which order; a backend only carries it out.
 
+A path below :data:`PRIVATE` is a *private entry*, such as a part of a draft. It is read and changed
+like any other file, but no scan of the root shows it.
+
 Every method blocks, and is called from a worker thread. Methods take whole batches, so that a
 backend can overlap its I/O. A backend is called from many threads at once, a session from one at
 a time unless it overrides :meth:`Session.overlap`. A method may fail before or after it has taken
@@ -28,8 +31,11 @@ from saga_overlay._model.errors import (
 )
 from saga_overlay._model.limits import JOURNAL_BYTES, PATH_DEPTH
 from saga_overlay._model.paths import (
+    ENTRY_SUFFIX,
+    PRIVATE,
     STATE_DIRECTORY,
     ancestors,
+    is_private,
     is_reserved,
     is_valid,
     is_within,
@@ -39,7 +45,15 @@ from saga_overlay._model.paths import (
 from saga_overlay._model.results import Capabilities, Kept
 from saga_overlay._model.shell import command_line
 from saga_overlay.backend._adapter import Adapter
-from saga_overlay.backend._backend import Backend, Keep, Neighbour, Retention, Skip, one_level
+from saga_overlay.backend._backend import (
+    Backend,
+    Keep,
+    Neighbour,
+    Readable,
+    Retention,
+    Skip,
+    one_level,
+)
 from saga_overlay.backend._cancellation import Cancellation, cancellation
 from saga_overlay.backend._objects import UNMET, VACANT, Attributes, RequestError, Stat, Upload
 from saga_overlay.backend._pools import Pools
@@ -71,10 +85,12 @@ from saga_overlay.backend._values import (
 )
 
 __all__ = [
+    "ENTRY_SUFFIX",
     "JOURNAL_BYTES",
     "LEAVES",
     "MISSING",
     "PATH_DEPTH",
+    "PRIVATE",
     "STATE_DIRECTORY",
     "UNMET",
     "VACANT",
@@ -104,6 +120,7 @@ __all__ = [
     "Operation",
     "Pools",
     "PrivateStateError",
+    "Readable",
     "RefusedError",
     "RequestError",
     "Retention",
@@ -121,6 +138,7 @@ __all__ = [
     "cancellation",
     "changed_since_move",
     "command_line",
+    "is_private",
     "is_reserved",
     "is_valid",
     "is_within",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from saga_overlay._model.errors import UnsupportedError
 from saga_overlay._model.results import Capabilities
 from saga_overlay.backend._session import Session
 from saga_overlay.backend._values import (
@@ -48,6 +49,14 @@ class Retention(abc.ABC):
     def forget(self, name: str) -> None:
         """Delete an archive's entry, and after it the backups."""
 
+    def latest(self) -> int | None:
+        """The highest :attr:`Archive.rank` so far, if that is known without a listing."""
+        return None
+
+    def erase(self, paths: Collection[str]) -> None:
+        """Delete private entries, and all below them, outside any journal. Some may be gone."""
+        raise UnsupportedError("this backend cannot erase private entries")
+
     def load_summary(self) -> bytes | None:
         """What :meth:`save_summary` was given, if that is still at hand."""
         return None
@@ -77,8 +86,8 @@ class Neighbour:
     open: Callable[[bool], Backend] = field(compare=False)
 
 
-class Backend(abc.ABC):
-    """A root in some storage. The paths it is given are checked and in normal form."""
+class Readable(abc.ABC):
+    """Files to look at. The paths it is given are checked and in normal form."""
 
     capabilities: Capabilities
 
@@ -86,10 +95,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def location(self) -> str:
         """The path or URL that opens this root again, without credentials."""
-
-    @property
-    @abc.abstractmethod
-    def retention(self) -> Retention: ...
 
     @property
     def local_root(self) -> Path | None:
@@ -130,18 +135,6 @@ class Backend(abc.ABC):
         """Within it, what this thread is told of files may be as old as the block is."""
         return contextlib.nullcontext()
 
-    def indexed(
-        self, prefix: str, skip: Skip | None = None
-    ) -> Mapping[str, tuple[object, Entry]] | None:
-        """The files whose digest is known unread, each with its stamp for :meth:`capture`.
-
-        ``None`` if the backend keeps no index.
-        """
-        return None
-
-    def save_index(self) -> None:  # noqa: B027
-        """Cache the digests that were learned, where reading a file is dear."""
-
     @abc.abstractmethod
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
         """Everything below a directory, except the root's state directory.
@@ -153,6 +146,39 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def open(self, path: str) -> BinaryIO | Kind:
         """A seekable reader, or what is there instead of a file."""
+
+
+class Backend(Readable):
+    """A root in some storage."""
+
+    @property
+    @abc.abstractmethod
+    def retention(self) -> Retention: ...
+
+    def indexed(
+        self, prefix: str, skip: Skip | None = None
+    ) -> Mapping[str, tuple[object, Entry]] | None:
+        """The files whose digest is known unread, each with its stamp for :meth:`capture`.
+
+        ``None`` if the backend keeps no index.
+        """
+        return None
+
+    def save_index(self) -> None:
+        """Cache the digests that were learned, where reading a file is dear."""
+
+    def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
+        """Give ``keep`` each of these that is a file, in as few round trips as can be.
+
+        Returns those, each with its version if no other content can have that, or else "".
+        """
+        found = {}
+        for path in paths:
+            if not isinstance(file := self.open(path), Kind):
+                with file:
+                    keep(path, file)
+                found[path] = ""
+        return found
 
     @abc.abstractmethod
     def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
@@ -265,5 +291,5 @@ class Backend(abc.ABC):
         """Probe the storage afresh, and say in sentences why it lacks what it lacks."""
         return ()
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what the backend holds."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import BinaryIO
 
 from saga_overlay._model.results import Kept
@@ -54,6 +54,13 @@ class Session(abc.ABC):
         The file keeps its name: the same batch has an operation that removes or replaces that.
         """
         return None
+
+    def copy_to_slots(self, sources: Mapping[int, tuple[str, int]]) -> Collection[int]:
+        """Let private entries that never change stand for the content of slots, unread.
+
+        Each slot has a path and a size. For those that are not returned the engine makes a copy.
+        """
+        return ()
 
     @abc.abstractmethod
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:

@@ -158,6 +158,8 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
     cuts: bool = False
     #: What an undone transaction left at the path. Refuse another owner, or another sample.
     left: Entry | None = None
+    #: For a private entry: the paths whose content it holds. It is as closed as each of them.
+    copy_of: tuple[str, ...] = ()
     #: The directories that this batch moves in or makes anew, each with that operation's slot.
     new_parents: Mapping[str, int] = MappingProxyType({})
 
@@ -242,10 +244,15 @@ class Journal(Struct, frozen=True, kw_only=True):
 class Archive(Struct, frozen=True, kw_only=True):
     """What to keep of a committed transaction: an entry, and the backups of some operations."""
 
-    #: The transaction's id, a dot and some digits.
+    #: The transaction's id, a dot and its :attr:`rank`.
     name: str
     entry: bytes
     operations: Sequence[Operation]
+
+    @property
+    def rank(self) -> int:
+        """Its place in the history."""
+        return int(self.name.partition(".")[2])
 
 
 class Leftover(Struct, frozen=True, kw_only=True):

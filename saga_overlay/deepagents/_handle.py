@@ -20,6 +20,7 @@ from saga_overlay import sync
 from saga_overlay._agents.operations import Read
 from saga_overlay._agents.scopes import Call, Scope, open_scopes
 from saga_overlay._agents.view import View, digest_of
+from saga_overlay._api.base_store import BaseStore
 from saga_overlay._api.functions import open_store
 from saga_overlay._api.store import Store
 from saga_overlay._api.targets import StoreOptions, Target, local_path
@@ -32,7 +33,7 @@ from saga_overlay._model.paths import is_within
 from saga_overlay._model.results import Commit, OnEvent
 from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import Backend, Kind
+from saga_overlay.backend import Kind, Readable
 from saga_overlay.deepagents._graph import current_task
 
 _T = TypeVar("_T")
@@ -65,10 +66,10 @@ class Terms:
 class StoreHandle:
     """Its coroutines run on the loop of ``_loop``."""
 
-    _backend: Backend
+    _files: Readable
 
     def __init__(self, target: Target, options: StoreOptions, terms: Terms) -> None:
-        if isinstance(target, sync.Store):
+        if isinstance(target, sync.Store | sync.Draft):
             target = target._inner
         if (path := local_path(target)) is not None:
             target = path.expanduser().absolute()  # A forked child opens it again.
@@ -97,11 +98,11 @@ class StoreHandle:
         async with self._opening:
             if self._closed:
                 raise TransactionClosedError(f"the backend for {self.location!r} is closed")
-            if isinstance(self._target, Store):
+            if isinstance(self._target, BaseStore):
                 self._target._check()
             if self._store is None:
                 self._store = await self._open()
-                self.location, self._backend = self._store.location, self._store._backend
+                self.location, self._files = self._store.location, self._store._files
             return self._store
 
     async def close(self) -> None:
@@ -126,13 +127,12 @@ class StoreHandle:
         if not store._read_only:
             timeout = self._terms.wait_timeout
             base = RecoveringBase(id, store._context.recoverer, base.monitor, timeout)
+        base = store._context.files(base)
         return ChangeSet(base, follows=self._follows) if scope is None else scope.changes.fork(base)
 
     def new_scope(self) -> Scope:
         """A scope inside the caller's. Any thread may call it."""
-        return Scope(
-            scopes.get().get(self), Base(self._backend, Monitor("")), follows=self._follows
-        )
+        return Scope(scopes.get().get(self), Base(self._files, Monitor("")), follows=self._follows)
 
     async def spell(self, path: str, *, new: bool = False) -> str:
         """The one spelling that the caller's scopes have for a path."""
@@ -154,7 +154,7 @@ class StoreHandle:
     def quiet_store(self) -> Store | None:
         """For any thread: the store, if it is local, open, idle and not being watched."""
         store = None if self._closed or self._pid != os.getpid() else self._store
-        given = self._target._lineage if isinstance(self._target, Store) else ()
+        given = self._target._lineage if isinstance(self._target, BaseStore) else ()
         if (
             store is None
             or store._backend.local_root is None
@@ -187,7 +187,7 @@ class StoreHandle:
 
     async def _open(self) -> Store:
         target, options = self._target, self._options
-        if isinstance(target, Store):
+        if isinstance(target, BaseStore):
             target = target._twin()
         # It serves every run, so it must not be tied to the one that happens to open it.
         opening = self._exit.enter_async_context(open_store(target, **options))

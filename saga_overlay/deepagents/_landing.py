@@ -95,5 +95,9 @@ async def _stage(tx: Transaction, parts: Sequence[Part]) -> None:
     for part in parts:
         store = await part.handle.store()
         store._check("start a transaction")
-        files: Files = tx if is_same(store._backend, tx._branch.backend) else await tx.join(store)
+        lead = tx._branch
+        is_lead = (
+            is_same(store._backend, lead.backend) and store._open_draft() == lead.context.folder
+        )
+        files: Files = tx if is_lead else await tx.join(store)
         part.calls = await part.work(View(files._changes))

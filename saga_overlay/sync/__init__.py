@@ -5,6 +5,7 @@ Ctrl-C cancels the call, waits for it to end, and is raised after that.
 """
 
 from saga_overlay.sync._generated import (
+    Draft,
     Participant,
     Store,
     Transaction,
@@ -18,6 +19,7 @@ from saga_overlay.sync._generated import (
 from saga_overlay.sync._streams import Reader, Writer
 
 __all__ = [
+    "Draft",
     "Participant",
     "Reader",
     "Store",

@@ -41,6 +41,8 @@ def admit(bridge: Bridge, target: Any) -> Any:
         return target._inner if target._bridge is bridge else target._inner._twin()
     if isinstance(target, so.Store):
         raise so.InvalidInputError("an async Store belongs to its event loop; pass its location")
+    if isinstance(target, so.Draft):
+        raise so.InvalidInputError("an async Draft belongs to its event loop; pass its ref")
     return target
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack, final, overload
+from typing import Any, Literal, TypeAlias, TypeVar, Unpack, final, overload
 
 import saga_overlay as so
+from saga_overlay._api.base_store import BaseStore
 from saga_overlay._api.files import Expect
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.overlay_options import (
@@ -26,6 +27,7 @@ from saga_overlay._model.paths import PathArg
 from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import (
     Capabilities,
+    Change,
     Commit,
     FileInfo,
     GcReport,
@@ -49,10 +51,13 @@ from saga_overlay.sync._streams import Reader, Writer
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=OverlayFiles)
+_S = TypeVar("_S", bound=BaseStore)
 
-_Commits = list[Commit]
-_Paths = list[str]
-_Pendings = list[Pending]
+_Changes: TypeAlias = "list[Change]"
+_Commits: TypeAlias = "list[Commit]"
+_Drafts: TypeAlias = "list[Draft]"
+_Paths: TypeAlias = "list[str]"
+_Pendings: TypeAlias = "list[Pending]"
 
 
 class _Files(Blocking[_F]):
@@ -84,6 +89,14 @@ class _Files(Blocking[_F]):
     def readlink(self, path: PathArg) -> str:
         """A symbolic link's target."""
         return self._bridge.call(self._inner.readlink, path)
+
+    def changes(self) -> _Changes:
+        """What is staged and not yet published, by path."""
+        return self._bridge.call(self._inner.changes)
+
+    def diff(self) -> str:
+        """The same, as a diff that ``git apply`` takes."""
+        return self._bridge.call(self._inner.diff)
 
     def symlink(self, path: PathArg, target: PathArg) -> None:
         """Make a symbolic link, in place of any file or link. Its target may be any text."""
@@ -150,6 +163,13 @@ class _Files(Blocking[_F]):
         """Stage the files of a source that differ from the store's. Returns the source's digest."""
         return self._bridge.call(self._inner.apply_overlay, admit_source(source), **options)
 
+    def apply_draft(self, draft: OpenTarget, paths: Iterable[PathArg] | None = None) -> None:
+        """Stage a draft's changes, or those at and below ``paths``. They leave it at the commit.
+
+        A file that has changed since the draft first changed it is a conflict.
+        """
+        self._bridge.call(self._inner.apply_draft, admit_source(draft), paths)
+
 
 @final
 class Participant(_Files[so.Participant]):
@@ -212,23 +232,8 @@ class Transaction(_Files[so.Transaction]):
         return self._bridge.call(self._inner.commit_with, step, args)
 
 
-@final
-class Store(Blocking[so.Store], OpenTarget):
-    """Safe to share between threads. Get one from ``open_store()``."""
-
-    @property
-    def location(self) -> str:
-        """The path or URL of the root."""
-        return self._inner.location
-
-    @property
-    def capabilities(self) -> Capabilities:
-        """What a probe found that the storage can do."""
-        return self._inner.capabilities
-
-    def register(self, step: Step, *, deps: Any = None) -> None:
-        """Make a step known. Its callbacks get ``deps``, which is never journaled."""
-        self._inner.register(step, deps=deps)
+class _BaseStore(Blocking[_S], OpenTarget):
+    """The calls of a store and of a draft."""
 
     @contextlib.contextmanager
     def transaction(
@@ -247,35 +252,28 @@ class Store(Blocking[so.Store], OpenTarget):
         ) as entered:
             yield Transaction(self._bridge, entered)
 
-    @contextlib.contextmanager
-    def resume(
-        self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None
-    ) -> Iterator[Transaction]:
-        """Take up a detached transaction. The block commits it, unless it detaches it again.
-
-        If it has ended, ``TransactionClosedError.outcome`` says how.
-        """
-        with self._bridge.enter(
-            self._inner.resume(id, wait_timeout=wait_timeout, on_event=on_event)
-        ) as entered:
-            yield Transaction(self._bridge, entered)
-
     def run(
         self,
         fn: Callable[[Transaction], _T],
         /,
         *,
+        key: str | None = None,
         retries: int = 10,
         label: str | None = None,
         undoable: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> _T:
-        """Return ``fn(tx)``, running it again after a retryable conflict."""
+        """Return ``fn(tx)``, running it again after a retryable conflict.
+
+        If a run with this ``key`` has committed, ``fn`` is not called, and that run's result is
+        returned. So it has to be JSON. The key commits in the same instant as the files.
+        """
         return _by_hand.run(
             self,
             Transaction,
             fn,
+            key=key,
             retries=retries,
             label=label,
             undoable=undoable,
@@ -302,9 +300,120 @@ class Store(Blocking[so.Store], OpenTarget):
         """The files below a directory in one committed state, never a mix. It only reads."""
         return self._bridge.call(self._inner.snapshot, prefix, wait_timeout=wait_timeout)
 
+
+@final
+class Draft(_BaseStore[so.Draft]):
+    """The store's present files, with changes on top that no reader of the store sees.
+
+    It outlives the process, and claims nothing. Get one from ``store.draft()``.
+    """
+
+    @property
+    def name(self) -> str:
+        """What it was opened by."""
+        return self._inner.name
+
+    @property
+    def ref(self) -> str:
+        """A target that opens this very draft in another process. It holds no credentials."""
+        return self._inner.ref
+
+    def changes(self) -> _Changes:
+        """What a commit would do to the store's present files, by path."""
+        return self._bridge.call(self._inner.changes)
+
+    def diff(self, paths: Iterable[PathArg] | None = None) -> str:
+        """Its changes, or those at and below ``paths``, as a diff that ``git apply`` takes."""
+        return self._bridge.call(self._inner.diff, paths)
+
+    def commit(
+        self,
+        paths: Iterable[PathArg] | None = None,
+        *,
+        force: bool = False,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> Commit:
+        """Apply its changes to the store, as one transaction. They leave the draft as that commits.
+
+        With ``paths``, which are files or directories, the rest stays. Without, the draft ends.
+        A file that has changed in the store since the draft first changed it is a conflict.
+        ``force`` goes ahead, and makes the commit undoable, which keeps the version that loses.
+        """
+        return self._bridge.call(
+            self._inner.commit,
+            paths,
+            force=force,
+            label=label,
+            undoable=undoable,
+            wait_timeout=wait_timeout,
+            on_event=on_event,
+        )
+
+    def discard(self, paths: Iterable[PathArg], *, wait_timeout: float = 60.0) -> None:
+        """Forget its changes to these files, and to all below these directories."""
+        self._bridge.call(self._inner.discard, paths, wait_timeout=wait_timeout)
+
+    def drop(self, *, wait_timeout: float = 60.0) -> None:
+        """Forget the whole draft. A worker who comes later gets ``NotFoundError``."""
+        self._bridge.call(self._inner.drop, wait_timeout=wait_timeout)
+
+
+@final
+class Store(_BaseStore[so.Store]):
+    """Safe to share between threads. Get one from ``open_store()``."""
+
+    @property
+    def location(self) -> str:
+        """The path or URL of the root."""
+        return self._inner.location
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What a probe found that the storage can do."""
+        return self._inner.capabilities
+
+    def register(self, step: Step, *, deps: Any = None) -> None:
+        """Make a step known. Its callbacks get ``deps``, which is never journaled."""
+        self._inner.register(step, deps=deps)
+
+    @contextlib.contextmanager
+    def resume(
+        self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None
+    ) -> Iterator[Transaction]:
+        """Take up a detached transaction. The block commits it, unless it detaches it again.
+
+        If it has ended, ``TransactionClosedError.outcome`` says how.
+        """
+        with self._bridge.enter(
+            self._inner.resume(id, wait_timeout=wait_timeout, on_event=on_event)
+        ) as entered:
+            yield Transaction(self._bridge, entered)
+
+    def read(self, path: PathArg, *, before: str | None = None) -> bytes:
+        """A file's content, outside any transaction. Or what it was ``before`` a commit.
+
+        If the file has changed outside the history so that this is not known, that is a conflict.
+        """
+        return self._bridge.call(self._inner.read, path, before=before)
+
+    def draft(self, name: str, *, create: bool = True) -> Draft:
+        """Open the draft of this name, or make it. Any process may."""
+        return Draft(self._bridge, self._bridge.call(self._inner.draft, name, create=create))
+
+    def drafts(self) -> _Drafts:
+        """Oldest first."""
+        return [Draft(self._bridge, draft) for draft in self._bridge.call(self._inner.drafts)]
+
     def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
         """The undoable transactions that changed something below a directory, newest first."""
         return self._bridge.call(self._inner.history, prefix, limit=limit)
+
+    def diff(self, id: str) -> str:
+        """What a transaction in the history did, as a diff that ``git apply`` takes."""
+        return self._bridge.call(self._inner.diff, id)
 
     def undo(
         self,
@@ -312,32 +421,68 @@ class Store(Blocking[so.Store], OpenTarget):
         *,
         stores: Iterable[Target] = (),
         alone: bool = False,
+        force: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> Commit:
         """Change back what a transaction in the history did, unless its files have changed since.
 
         The undo is an undoable transaction of its own. ``stores`` are the others that it changed.
-        With ``alone``, those that are not named keep the change.
+        With ``alone``, those that are not named keep the change. ``force`` goes past later edits,
+        and undoing the undo brings them back.
         """
         return self._bridge.call(
             self._inner.undo,
             id,
             stores=admit_each(self._bridge, stores),
             alone=alone,
+            force=force,
+            wait_timeout=wait_timeout,
+            on_event=on_event,
+        )
+
+    def rewind(
+        self,
+        id: str,
+        *,
+        alone: bool = False,
+        force: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> Commit:
+        """Undo a transaction and every later one in the history, as one undoable transaction.
+
+        A change to their files that the history does not have is a conflict, unless ``force``. A
+        transaction that changed other stores too is refused, unless those may stay ``alone``.
+        """
+        return self._bridge.call(
+            self._inner.rewind,
+            id,
+            alone=alone,
+            force=force,
             wait_timeout=wait_timeout,
             on_event=on_event,
         )
 
     def gc(
-        self, *, older_than: float | timedelta | None = None, keep_last: int | None = None
+        self,
+        *,
+        older_than: float | timedelta | None = None,
+        keep_last: int | None = None,
+        keys_older_than: float | timedelta | None = None,
     ) -> GcReport:
         """Delete litter, and the history that no given limit protects.
 
-        With neither limit all history stays. Kept versions go only with ``older_than``. Nothing of
-        a pending transaction is touched.
+        With neither limit all history stays. Kept versions go only with ``older_than``, and the
+        keys of ``run`` only with ``keys_older_than``. No draft is touched, and nothing of a
+        pending transaction.
         """
-        return self._bridge.call(self._inner.gc, older_than=older_than, keep_last=keep_last)
+        return self._bridge.call(
+            self._inner.gc,
+            older_than=older_than,
+            keep_last=keep_last,
+            keys_older_than=keys_older_than,
+        )
 
     def pending(self) -> _Pendings:
         """The transactions that have not finished, oldest first. Changes nothing.

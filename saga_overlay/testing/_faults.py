@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import errno
 import functools
+import inspect
 import itertools
 import os
 from collections.abc import Callable
@@ -66,7 +67,7 @@ def _forwarding(contract: type) -> Callable[[type[Any]], type[Any]]:
         return property(lambda self: getattr(self._inner, name))
 
     def decorate(cls: type[Any]) -> type[Any]:
-        for name, member in vars(contract).items():
+        for name, member in inspect.getmembers(contract):
             if not name.startswith("_"):
                 setattr(cls, name, method(name) if callable(member) else attribute(name))
         return abc.update_abstractmethods(cls)

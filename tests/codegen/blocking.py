@@ -19,7 +19,9 @@ CLASSES = {
     "_Files": ("Blocking[_F]", {"Files": "files", "OverlayFiles": "overlay_files"}),
     "Participant": ("_Files[so.Participant]", {"Participant": "transaction"}),
     "Transaction": ("_Files[so.Transaction]", {"Transaction": "transaction"}),
-    "Store": ("Blocking[so.Store], OpenTarget", {"Store": "store"}),
+    "_BaseStore": ("Blocking[_S], OpenTarget", {"BaseStore": "base_store"}),
+    "Draft": ("_BaseStore[so.Draft]", {"Draft": "draft"}),
+    "Store": ("_BaseStore[so.Store]", {"Store": "store"}),
 }
 FUNCTION_MODULES = ("functions", "overlays")
 RENAMED = {"aclose": "close"}
@@ -30,6 +32,7 @@ CONVERSIONS = {
     "Target": "admit({bridge}, {name})",
     "Targets": "admit({bridge}, {name})",
     "Iterable[Target]": "admit_each({bridge}, {name})",
+    "OpenTarget": "admit_source({name})",
     "Source": "admit_source({name})",
     "Data": "iterate({name})",
 }
@@ -40,9 +43,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TypeVar, final
+from typing import TypeAlias, TypeVar, final
 
 import saga_overlay as so
+from saga_overlay._api.base_store import BaseStore
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.targets import OpenTarget
 from saga_overlay.sync import _by_hand
@@ -53,6 +57,7 @@ from saga_overlay.sync._streams import Reader, Writer
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=OverlayFiles)
+_S = TypeVar("_S", bound=BaseStore)
 '''
 
 
@@ -78,6 +83,8 @@ def arguments(function, bridge):
 
 def wrapped(value, annotation, bridge):
     """An object of the async API comes back as its blocking twin."""
+    if annotation == "_Drafts":
+        return f"[Draft({bridge}, draft) for draft in {value}]"
     name = re.sub(r"\w+\[(.*)\]", r"\1", annotation)
     return f"{name}({bridge}, {value})" if name in CLASSES else value
 
@@ -150,7 +157,7 @@ def imports_for(text, modules):
             elif isinstance(node, ast.AnnAssign) and node.target.id in used:
                 name = node.target.id
                 if name.startswith("_"):
-                    aliases.add(f"{name} = {ast.unparse(node.value)}")
+                    aliases.add(f"{name}: TypeAlias = {ast.unparse(node.value)!r}")
                 else:
                     lines.add(f"from saga_overlay._api.{module} import {name}")
     return sorted(lines), sorted(aliases)

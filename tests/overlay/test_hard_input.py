@@ -13,8 +13,8 @@ from pathspec import GitIgnoreSpec
 
 import saga_overlay as so
 from saga_overlay import sync
+from saga_overlay._changes.hunks import hunks
 from saga_overlay._overlay.excludes import DEFAULTS, Excludes
-from saga_overlay._overlay.hunks import hunks
 from saga_overlay.backend import no_tick
 from tests.overlay.archives import tarred
 from tests.support.trees import fill

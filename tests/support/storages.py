@@ -28,6 +28,7 @@ _LASTING = (
     "badges/",
     "open/neighbours",
     "cache/",
+    "clock/",
     "open/cache-",
 )
 

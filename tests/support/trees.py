@@ -78,7 +78,7 @@ class Disk:
         lasting = {
             ".gitignore",
             "recovery",
-            *(n for n in names if n.startswith(("badge-", "mark-"))),
+            *(n for n in names if n.startswith(("badge-", "clock-", "mark-"))),
         }
         return sorted(set(names) - lasting)
 

@@ -120,6 +120,9 @@ class FsspecBackend(Backend):
     def open(self, path: str) -> BinaryIO | Kind:
         return self._reader.open(path)
 
+    def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
+        return self._reader.fetch_each(paths, keep)
+
     def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
         try:
             state, saved = self._state(id), Memo.of(operation).base

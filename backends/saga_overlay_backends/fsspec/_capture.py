@@ -14,6 +14,7 @@ from saga_overlay.backend import (
     Skip,
     Stat,
     ancestors,
+    is_private,
     is_valid,
     no_tick,
     temporary_file,
@@ -102,7 +103,9 @@ class Capture:
         prefix, skip = self._prefix, self._skip
 
         def passed_over(path: str, kind: Kind) -> bool:
-            return not is_valid(path) or (skip is not None and skip(path, kind))
+            return not (is_private(prefix) or is_valid(path)) or (
+                skip is not None and skip(path, kind)
+            )
 
         def is_wanted(key: str) -> bool:
             parents = (above for above in ancestors(key) if len(above) > len(prefix))

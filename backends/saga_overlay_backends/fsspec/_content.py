@@ -95,7 +95,12 @@ class Spool:
     def __init__(self) -> None:
         self._file = temporary_file(SMALL)
         self._lock = threading.Lock()
-        self.slots: dict[int, list[Extent]] = {}
+        self._slots: dict[int, list[Extent]] = {}
+        #: The slots whose content is an object in the store.
+        self.borrowed: dict[int, Stored] = {}
+
+    def content(self, slot: int) -> Content:
+        return [self.borrowed[slot]] if slot in self.borrowed else self._slots[slot]
 
     def add(self, data: ReadableBuffer) -> Extent:
         with self._lock:
@@ -109,26 +114,23 @@ class Spool:
             return self._file.read(size)
 
     def writer(self, slot: int) -> BinaryIO:
-        return io.BufferedWriter(_SlotFile(self, self.slots.setdefault(slot, [])))
+        return io.BufferedWriter(_SlotWriter(self, self._slots.setdefault(slot, [])))
 
     def reader(self, slot: int) -> BinaryIO:
-        return io.BufferedReader(_SlotFile(self, self.slots[slot]))
+        return io.BufferedReader(_SlotReader(self.content(slot)))
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
 
 
-class _SlotFile(io.RawIOBase):
+class _SlotWriter(io.RawIOBase):
     def __init__(self, spool: Spool, extents: list[Extent]) -> None:
         self._spool = spool
         self._extents = extents
-        self._position = 0
 
-    def readable(self) -> bool:
+    def writable(self) -> bool:
         return True
-
-    writable = seekable = readable
 
     def write(self, data: ReadableBuffer) -> int:
         new, last = self._spool.add(data), self._extents[-1] if self._extents else None
@@ -138,13 +140,24 @@ class _SlotFile(io.RawIOBase):
             self._extents.append(new)
         return new.size
 
+
+class _SlotReader(io.RawIOBase):
+    def __init__(self, content: Content) -> None:
+        self._content = content
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, size_of(self._extents))[whence]
+        self._position = offset + (0, self._position, size_of(self._content))[whence]
         return self._position
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer)
-        data = cut(self._extents, self._position, self._position + view.nbytes)
+        data = cut(self._content, self._position, self._position + view.nbytes)
         view[: len(data)] = data
         self._position += len(data)
         return len(data)

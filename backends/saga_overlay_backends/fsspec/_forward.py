@@ -22,9 +22,11 @@ from saga_overlay.backend import (
     Tick,
     UnsupportedError,
     changed_since_move,
+    is_private,
     sample_of,
     waves,
 )
+from saga_overlay_backends.fsspec._backups import private_like
 from saga_overlay_backends.fsspec._content import (
     Content,
     Extent,
@@ -179,7 +181,7 @@ class Forward:
                     after = replace(operation.after, sample=_sample(*content))
                     operation = replace(operation, after=after)
             else:
-                content = self._spool.slots[operation.slot] if item.data is None else [item.data]
+                content = self._spool.content(operation.slot) if item.data is None else [item.data]
             attributes = self._attributes(item, base, content, batch)
             if operation.action is Action.APPEND and base is not None:
                 start = Stored(self._remote, path, base.stat)
@@ -218,7 +220,9 @@ class Forward:
         self, item: Staging, base: Seen | None, content: Content, batch: int
     ) -> Attributes:
         operation = item.operation
-        if item.revives is not None and (saved := Memo.of(item.revives[1]).base) is not None:
+        if is_private(operation.path):
+            old = self._attributes_of_copy(item)
+        elif item.revives is not None and (saved := Memo.of(item.revives[1]).base) is not None:
             old = saved.attributes
         elif item.like is not None and item.like != operation.path:
             old = self._attributes_of(item.like)
@@ -244,8 +248,25 @@ class Forward:
         return Attributes(
             headers=headers,
             metadata=metadata | {NONCE: nonce(self._writer.state.id, batch)} | exact,
-            mode=self._modes.of_file(item, old.mode),
+            mode=old.mode if is_private(operation.path) else self._modes.of_file(item, old.mode),
             tags=old.tags,
+        )
+
+    def _attributes_of_copy(self, item: Staging) -> Attributes:
+        """A private entry is as closed as the files whose content it holds, as a backup is."""
+        copies = []
+        for path in item.copy_of:
+            file = self._attributes_of(path)
+            if self._remote.driver.directories:
+                mode = (0o644 if file.mode is None else file.mode) & (
+                    0o700 if item.restricts else -1
+                )
+                file = replace(file, mode=mode)
+            copies.append(private_like(self._modes.of_copy(path, file)))
+        return Attributes(
+            headers={name: text for copy in copies for name, text in copy.headers.items()},
+            mode=min((copy.mode for copy in copies if copy.mode is not None), default=None),
+            tags={name: text for copy in copies for name, text in copy.tags.items()},
         )
 
     def _attributes_of(self, path: str) -> Attributes:

@@ -13,7 +13,7 @@ from typing import Annotated, Final
 import msgspec
 from msgspec import Meta, Struct
 
-from saga_overlay.backend import STATE_DIRECTORY, Executable, Stat
+from saga_overlay.backend import STATE_DIRECTORY, Executable, Stat, is_private
 from saga_overlay_backends.fsspec._cache import Cache
 from saga_overlay_backends.fsspec._executables import bit_of
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
@@ -60,7 +60,7 @@ class Index:
         return known.executable if known and known.written == stat.written != "" else None
 
     def note(self, path: str, stat: Stat, sha256: str, bit: Executable | None = None) -> None:
-        if self._remote.driver.versioned and stat.version:
+        if self._remote.driver.versioned and stat.version and not is_private(path):
             bit = self.bit(path, stat) if bit is None else bit
             known = Known(stat.version, stat.size, sha256, stat.written, bit)
             if self._entries.get(path) != known:
@@ -75,7 +75,9 @@ class Index:
 
     def load(self, wanted: Mapping[str, Stat]) -> None:
         """Look in the store, or else in one that encloses it, if that could save enough."""
-        missed = [stat.size for path, stat in wanted.items() if not self.get(path, stat)]
+        missed = [
+            s.size for path, s in wanted.items() if not (is_private(path) or self.get(path, s))
+        ]
         if not (self._remote.driver.versioned and _is_worth_it(missed)):
             return
         with self._lock:

@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Final
 
-from saga_overlay.backend import Kind, Stat, ancestors, is_reserved, is_valid, is_within, one_level
+from saga_overlay.backend import (
+    Kind,
+    Stat,
+    ancestors,
+    is_private,
+    is_reserved,
+    is_valid,
+    is_within,
+    one_level,
+)
 from saga_overlay_backends.fsspec._drivers.base import Skip
 from saga_overlay_backends.fsspec._remote import Remote
 
@@ -87,12 +96,15 @@ class Listings:
     def scan(self, prefix: str, skip: Skip | None) -> dict[str, Kind]:
         def passed_over(path: str, kind: Kind) -> bool:
             # A key such as "a//b" has no path of its own: its normal form is another key.
-            return not is_valid(path) or (skip is not None and skip(path, kind))
+            return not (is_private(prefix) or is_valid(path)) or (
+                skip is not None and skip(path, kind)
+            )
 
         found: dict[str, Kind] = {}
         how = one_level if skip is one_level else passed_over
         for key, stat in self.some(prefix and f"{prefix}/", None, how)[0].items():
-            if key == prefix or not is_within(key, prefix) or is_reserved(key.partition("/")[0]):
+            is_state = not prefix and is_reserved(key.partition("/")[0])
+            if key == prefix or not is_within(key, prefix) or is_state:
                 continue
             parents = [parent for parent in ancestors(key) if len(parent) > len(prefix)]
             for parent in reversed(parents):

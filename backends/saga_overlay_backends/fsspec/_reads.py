@@ -13,12 +13,15 @@ from typing import BinaryIO, Final, final
 from msgspec.structs import replace
 
 from saga_overlay.backend import (
+    ENTRY_SUFFIX,
     MISSING,
     ConflictError,
     Entry,
+    Keep,
     Kind,
     Stat,
     Tick,
+    is_private,
     temporary_file,
 )
 from saga_overlay_backends.fsspec._content import Stored
@@ -101,7 +104,11 @@ class Reader:
             return self._entry(path, stat if same else seen.stat, seen.sha256, ask=indexed)
 
         def look(path: str) -> Entry:
-            if path in listed or not self._flat:
+            if (
+                path in listed
+                or not self._flat
+                or (is_private(path) and path.endswith(ENTRY_SUFFIX))
+            ):
                 entry = file(path)
             elif few and path not in self._cache:
                 # Asking both at once costs a request and saves a round trip.
@@ -196,12 +203,27 @@ class Reader:
         file.close()
         return (self._directory(path) if seen is None and self._flat else entry_of(seen)).kind
 
+    def fetch_each(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
+        listed = self.listings.survey(list(paths))
+
+        def fetch(path: str) -> str | None:
+            with temporary_file(SMALL) as file:
+                if (seen := self.fetch(path, into=file)) is None or seen.stat.kind is not Kind.FILE:
+                    return None
+                file.seek(0)
+                keep(path, file)
+            return seen.stat.version if self._remote.driver.versioned else ""
+
+        wanted = [path for path in paths if listed.get(path, True)]
+        versions = zip(wanted, self._remote.each(fetch, wanted), strict=True)
+        return {path: version for path, version in versions if version is not None}
+
     def _entry(self, path: str, stat: Stat, sha256: str | None, *, ask: bool) -> Entry:
         """With ``ask``, a request is worth it to learn the executable bit."""
         entry = entry_of(Seen(stat, sha256))
         if stat.kind is not Kind.FILE:
             return entry
-        if (bit := self.index.bit(path, stat)) is None and ask:
+        if (bit := self.index.bit(path, stat)) is None and ask and not is_private(path):
             head = self._remote.head(path)
             if head is not None and head.version == stat.version:
                 stat, bit = head, self.index.bit(path, head)

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
+from collections.abc import Collection
 
-from saga_overlay.backend import STATE_DIRECTORY, Kind, Leftover, Retention
+from saga_overlay.backend import ENTRY_SUFFIX, STATE_DIRECTORY, Kind, Leftover, Retention, Stat
 from saga_overlay_backends.fsspec._cache import Cache
 from saga_overlay_backends.fsspec._remote import Remote
-from saga_overlay_backends.fsspec._state import DATA, HISTORY, OPEN, VERDICTS, State, is_backup
+from saga_overlay_backends.fsspec._state import (
+    CLOCK,
+    DATA,
+    HISTORY,
+    OPEN,
+    VERDICTS,
+    State,
+    is_backup,
+)
 
 _KEY = re.compile(r"([a-z]+)/([0-9a-f]{24})[./](.*)", re.DOTALL)
 _LITTERED = ("data", "verdicts", "recovery", "probes")
+#: The older ones are deleted together, so that most commits need no request for it.
+_RANKS_KEPT = 16
 
 
 class RemoteRetention(Retention):
@@ -30,6 +42,28 @@ class RemoteRetention(Retention):
         state = self._state(name)
         self._remote.discard([HISTORY + name])
         self._remote.discard([key for key in state.keys(DATA) if is_backup(key)])
+
+    def latest(self) -> int | None:
+        keys = {
+            int(key[len(CLOCK) :]): key
+            for key in self._remote.list(CLOCK)
+            if re.fullmatch("[0-9]{1,17}", key[len(CLOCK) :])
+        }
+        if len(keys) > _RANKS_KEPT:
+            self._remote.discard([keys[rank] for rank in sorted(keys)[:-1]])
+        return max(keys, default=None)
+
+    def erase(self, paths: Collection[str]) -> None:
+        remote, found = self._remote, dict[str, Stat]()
+        files = [path for path in paths if path.endswith(ENTRY_SUFFIX)]
+        folders = [path for path in paths if not path.endswith(ENTRY_SUFFIX)]
+        for listing in remote.each(lambda folder: remote.list(f"{folder}/"), folders):
+            found |= listing
+        remote.discard([*files, *(key for key, stat in found.items() if stat.kind is Kind.FILE)])
+        if remote.driver.directories or remote.driver.makes_parents:
+            inner = [key for key, stat in found.items() if stat.kind is Kind.DIRECTORY]
+            for key in sorted({*folders, *inner}, reverse=True):
+                remote.repeat("delete", key, functools.partial(remote.driver.remove_directory, key))
 
     def load_summary(self) -> bytes | None:
         return self._summary.load(self._summary.keys())

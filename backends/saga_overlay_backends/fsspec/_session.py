@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import BinaryIO, Final
 
 from saga_overlay.backend import (
@@ -26,7 +26,7 @@ from saga_overlay.backend import (
 )
 from saga_overlay_backends.fsspec._backups import Backups
 from saga_overlay_backends.fsspec._backward import Backward
-from saga_overlay_backends.fsspec._content import Spool
+from saga_overlay_backends.fsspec._content import Spool, Stored
 from saga_overlay_backends.fsspec._forward import Forward
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
@@ -38,6 +38,7 @@ from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import (
     ARTIFACTS,
+    CLOCK,
     DATA,
     HISTORY,
     OPEN,
@@ -59,6 +60,7 @@ class RemoteSession(Session):
     def __init__(self, state: State, reader: Reader, lease: Lease, role: Role) -> None:
         self._state = state
         self._remote = state.remote
+        self._reader = reader
         self._lease = lease
         self._role = role
         self._stage = Stage.LEASED if role.has_adopted else Stage.NEW
@@ -135,6 +137,22 @@ class RemoteSession(Session):
     def move_to_slot(self, slot: int, source: str, seen: Entry, target: str) -> Entry | None:
         """A small file comes through this process anyway, for its backup."""
         return seen if seen.size > SMALL and seen.version and self._remote.features.joins else None
+
+    def copy_to_slots(self, sources: Mapping[int, tuple[str, int]]) -> Collection[int]:
+        remote = self._remote
+        large = {slot: key for slot, (key, size) in sources.items() if size > SMALL}
+        if not (large and remote.features.joins):
+            return ()
+        stats = self._reader.listings.survey([*large.values()])
+        rest = [key for key in large.values() if key not in stats]
+        stats |= zip(rest, remote.each(remote.head, rest), strict=True)
+        found = {
+            slot: Stored(remote, key, stat)
+            for slot, key in large.items()
+            if (stat := stats[key]) and stat.version and stat.size == sources[slot][1]
+        }
+        self._spool.borrowed |= found
+        return found.keys()
 
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
         self._ensure()
@@ -344,7 +362,11 @@ class RemoteSession(Session):
             return is_backup
         if archive is None:
             return lambda key: False
-        state.put(key := HISTORY + archive.name, state.wrap(key, archive.entry))
+        key = HISTORY + archive.name
+        self._remote.together(
+            lambda: state.put(key, state.wrap(key, archive.entry)),
+            lambda: state.put(f"{CLOCK}{archive.rank}", b""),
+        )
         try:
             bases = [Memo.of(operation).base for operation in archive.operations]
         except JournalError:

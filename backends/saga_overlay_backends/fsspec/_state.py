@@ -39,6 +39,8 @@ VERDICTS: Final = f"{STATE_DIRECTORY}/verdicts/"
 STORE_IDS: Final = f"{STATE_DIRECTORY}/badges/"
 ARTIFACTS: Final = f"{STATE_DIRECTORY}/recovery/"
 HISTORY: Final = f"{STATE_DIRECTORY}/history/"
+#: Empty objects, named after the ranks of the latest history entries.
+CLOCK: Final = f"{STATE_DIRECTORY}/clock/"
 
 #: Records that are read side by side.
 _AT_ONCE: Final = 16

@@ -7,6 +7,7 @@ import errno
 import functools
 import os
 import secrets
+import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -190,6 +191,21 @@ class LocalBackend(Backend):
                 return open(place.open(), "rb")
             except FileNotFoundError:
                 return Kind.MISSING
+
+    def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
+        found = {}
+        with self._tree() as tree:
+            for path in paths:
+                with Explained("read", path):
+                    place = tree.find(path)
+                    if place and (status := place.stat()) and stat.S_ISREG(status.st_mode):
+                        with (
+                            contextlib.suppress(FileNotFoundError),
+                            open(place.open(), "rb") as file,
+                        ):
+                            keep(path, file)
+                            found[path] = ""
+        return found
 
     def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
         """A slot holds the new file before the swap, so the digest picks among the places."""

@@ -19,6 +19,7 @@ from saga_overlay.backend import (
     Staging,
     StorageError,
     ancestors,
+    is_private,
 )
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _metadata as metadata
@@ -39,7 +40,7 @@ def shelter(disk: Disk, item: Staging) -> Staging:
                     space.guard(Access.of(directory))
                     space.guarded.add(name)
     # A tail goes into the journal if the mode lets all read, but an ACL may still bar some.
-    barred = operation.action is Action.APPEND and bool(_access_at(disk, operation.path).rules)
+    barred = operation.action is Action.APPEND and bool(access_at(disk, operation.path).rules)
     number = space.shelter(operation.slot, always=barred)
     return replace(item, operation=replace(operation, slot=number))
 
@@ -73,6 +74,8 @@ def _create_as_open_would(disk: Disk, item: Staging, slot: Place, *, private: bo
 def create(disk: Disk, item: Staging, slot: Place) -> int:
     """Where others can get at it, a slot is private until it has its final permissions."""
     before, shared = item.operation.before, disk.space.shared
+    if is_private(item.operation.path):
+        return slot.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, metadata.PRIVATE)
     if item.like is None and before.kind is not Kind.FILE:
         return _create_as_open_would(disk, item, slot, private=shared)
     if item.operation.action is Action.REPLACE and Version.of(before).owners[1:] != (os.getegid(),):
@@ -88,7 +91,7 @@ def set_metadata(disk: Disk, item: Staging, descriptor: int, status: os.stat_res
     path, shared = operation.path, disk.space.shared
     if operation.action is Action.APPEND:
         if shared:  # Whoever recovers it has to read it.
-            grant(descriptor, _access_at(disk, path))
+            grant(descriptor, access_at(disk, path))
         return shared
     as_it_is = not item.restricts and item.final_mode(mode) == mode
     if item.like is None and item.revives is None:
@@ -96,7 +99,7 @@ def set_metadata(disk: Disk, item: Staging, descriptor: int, status: os.stat_res
         if shared or (
             item.data is None and not item.new_parents.keys().isdisjoint(ancestors(path))
         ):
-            access = _access_of_new_file(disk, item)
+            access = access_of_new_file(disk, item)
         elif as_it_is:
             return False
         else:
@@ -143,7 +146,7 @@ def _open_stored(disk: Disk, path: str) -> int:
         raise ConflictError(ConflictReason.DRIFT, [path]) from None
 
 
-def _access_at(disk: Disk, path: str) -> Access:
+def access_at(disk: Disk, path: str) -> Access:
     descriptor = _open_stored(disk, path)
     try:
         return Access.of(descriptor)
@@ -151,7 +154,7 @@ def _access_at(disk: Disk, path: str) -> Access:
         os.close(descriptor)
 
 
-def _access_of_new_file(disk: Disk, item: Staging) -> Access:
+def access_of_new_file(disk: Disk, item: Staging) -> Access:
     """Ask the kernel, by making an empty one."""
     sample = disk.space.beside(item.operation.slot, ".held", create=True)
     descriptor = _create_as_open_would(disk, item, sample, private=False)
@@ -192,7 +195,7 @@ def mark_of(access: Access) -> str:
 def check_access_as_left(disk: Disk, item: Staging, left: Entry) -> None:
     """An undo must not revert a later ``chown`` or ``setfacl``."""
     operation = item.operation
-    now, same_inode = _access_at(disk, operation.path), entries.same_inode(operation.before, left)
+    now, same_inode = access_at(disk, operation.path), entries.same_inode(operation.before, left)
     new_owners = (now.owner, now.group) != Version.of(left).owners
     mark = Version.of(left).stamp
     new_acl = mark_of(now) != mark

@@ -17,11 +17,13 @@ from saga_overlay.backend import (
     Operation,
     Staging,
     changed_since_move,
+    is_private,
 )
 from saga_overlay_backends.local import _appends as appends
 from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _permissions as permissions
+from saga_overlay_backends.local import _private as private
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._access import Access
 from saga_overlay_backends.local._disk import Disk
@@ -55,7 +57,9 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
         if action is Action.REPLACE:
             disk.renames.hold(slot, disk.tree.place(path))
         return replace(operation, after=after, memo=str(offset))
-    if action is Action.MKDIR and item.revives is not None:
+    if action is Action.MKDIR and is_private(path):
+        private.prepare_directory(disk, slot)
+    elif action is Action.MKDIR and item.revives is not None:
         _revive_directory(disk, item, slot)
     elif action is Action.MKDIR and item.like is not None:
         twin_of(disk, item.like, slot)
@@ -77,7 +81,10 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
         if disk.durable:
             system.start_writeback(descriptor)
         status, mark = os.fstat(descriptor), ""
-        if permissions.set_metadata(disk, item, descriptor, status):
+        if is_private(path):
+            private.set_access(disk, item, descriptor)
+            status = os.fstat(descriptor)
+        elif permissions.set_metadata(disk, item, descriptor, status):
             status, mark = os.fstat(descriptor), permissions.mark_of(Access.of(descriptor))
     finally:
         os.close(descriptor)

@@ -6,17 +6,18 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from saga_overlay.backend import STATE_DIRECTORY, Archive, Leftover, Retention
+from saga_overlay.backend import ENTRY_SUFFIX, STATE_DIRECTORY, Archive, Leftover, Retention
+from saga_overlay_backends.local import _clock as clock
 from saga_overlay_backends.local import _journal as journal_format
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._space import ENDINGS, HISTORY, KEPT, Space, is_id, subdirectory
-from saga_overlay_backends.local._system import Place, names_in
-from saga_overlay_backends.local._tree import Explained
+from saga_overlay_backends.local._system import DIRECTORY, Place, names_in, opened
+from saga_overlay_backends.local._tree import Explained, Tree
 
 
 def store(space: Space, archive: Archive, durable: bool) -> None:
@@ -25,6 +26,7 @@ def store(space: Space, archive: Archive, durable: bool) -> None:
         subdirectory(space.state, HISTORY, create=True) as history,
         space.folder_in(history, durable=False) as folder,
     ):
+        clock.advance(space.state, archive.rank)
         if durable:
             # A backup must not be moved into a folder whose own name could still be lost.
             system.flush_all([space.state, history])
@@ -118,6 +120,15 @@ class LocalRetention(Retention):
                 system.flush(history)
                 _remove(Place(history, name.partition(".")[0]))
 
+    def latest(self) -> int | None:
+        with self._folder(".") as state:
+            return None if state is None else max(clock.ranks(state), default=None)
+
+    def erase(self, paths: Collection[str]) -> None:
+        with Explained("clean up", STATE_DIRECTORY), Tree(self._root.descriptor()) as tree:
+            for place in filter(None, map(tree.find, paths)):
+                _erase(place)
+
     def leftovers(self) -> list[Leftover]:
         found = []
         for where in (KEPT, HISTORY, ENDINGS):
@@ -170,3 +181,17 @@ def _remove(place: Place) -> None:
                 shutil.rmtree(place.name, dir_fd=place.directory)
             else:
                 place.unlink()
+
+
+def _erase(place: Place) -> None:
+    """As :func:`_remove`, but many files at once."""
+    try:
+        place.unlink()
+    except (IsADirectoryError, PermissionError):
+        with contextlib.suppress(FileNotFoundError), opened(place, DIRECTORY) as directory:
+            inside = [Place(directory, name) for name in names_in(directory)]
+            system.each(Place.unlink, [file for file in inside if file.name.endswith(ENTRY_SUFFIX)])
+            for other in inside:
+                if not other.name.endswith(ENTRY_SUFFIX):
+                    _erase(other)
+            os.rmdir(place.name, dir_fd=place.directory)

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import Final, NamedTuple
 
-from saga_overlay.backend import STATE_DIRECTORY
+from saga_overlay.backend import PRIVATE, STATE_DIRECTORY
 from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local._access import Access, grant
 from saga_overlay_backends.local._metadata import log
@@ -31,7 +31,8 @@ ARTIFACTS: Final = "recovery"
 ENDINGS: Final = "endings"
 HISTORY: Final = "history"
 KEPT: Final = "kept"
-FOLDERS: Final = (ARTIFACTS, ENDINGS, HISTORY, KEPT)
+ENTRIES: Final = PRIVATE.rpartition("/")[2]
+FOLDERS: Final = (ARTIFACTS, ENDINGS, ENTRIES, HISTORY, KEPT)
 
 #: Further slots go into a directory of their own, so that the state directory stays quick to list.
 SLOTS_BESIDE_JOURNAL: Final = 16

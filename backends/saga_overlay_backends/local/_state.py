@@ -11,14 +11,15 @@ from saga_overlay.backend import STATE_DIRECTORY, InvalidInputError, StorageErro
 from saga_overlay_backends.local import _sharing as sharing
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._access import ALL, SEARCH, Access, grant
+from saga_overlay_backends.local._clock import CLOCK
 from saga_overlay_backends.local._journal import TEMPORARY
-from saga_overlay_backends.local._space import FOLDERS, is_id, subdirectory
+from saga_overlay_backends.local._space import ENTRIES, FOLDERS, is_id, subdirectory
 from saga_overlay_backends.local._system import DIRECTORY, Place, names_in, opened
 
 _IGNORE: Final = f"{STATE_DIRECTORY}/.gitignore"
 _STORE_ID: Final = "badge-"
 #: How the names of files that hold nothing of a user's begin.
-_PUBLIC: Final = (".gitignore", _STORE_ID, "mark-", TEMPORARY)
+_PUBLIC: Final = (".gitignore", _STORE_ID, "mark-", CLOCK, TEMPORARY)
 
 
 def open_state(root: int, path: str, *, create: bool, durable: bool) -> int | None:
@@ -148,7 +149,10 @@ def _follow_root(place: Place) -> None:
         for folder in folders:
             with opened(folder, DIRECTORY) as directory:
                 if widens or not Access.of(directory).gives(ALL, to_all_who_have=SEARCH, at=old):
-                    _mend_folder(directory, old, wanted)
+                    if folder.name == ENTRIES:
+                        _mend_entries(directory, wanted)
+                    else:
+                        _mend_folder(directory, old, wanted)
         if widens or not wanted.gives(ALL, to_all_who_have=SEARCH, at=old):
             grant(state, wanted)
 
@@ -169,3 +173,12 @@ def _mend_folder(folder: int, old: Access, wanted: Access) -> None:
                 id = place.name.partition(".")[0]
                 if is_id(id) and id.encode() in os.read(record, 1 << 14):
                     sharing.share(record, folder)
+
+
+def _mend_entries(folder: int, wanted: Access) -> None:
+    """Only the directories, so the content of a draft stays as closed as it was."""
+    grant(folder, sharing.for_folder(wanted))
+    for place in [Place(folder, name) for name in names_in(folder)]:
+        if (status := place.stat()) and stat.S_ISDIR(status.st_mode):
+            with opened(place, DIRECTORY) as inner:
+                _mend_entries(inner, wanted)

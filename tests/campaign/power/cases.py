@@ -144,7 +144,9 @@ class Commit:
         """All else that must hold after the recovery. It may change the store."""
         state = top / "store/.saga"
         # A torn rename can leave a second name, and a coarse clock needs a mark.
-        names = {n for n in os.listdir(state) if not n.startswith((".gitignore", "mark-"))}
+        names = {
+            n for n in os.listdir(state) if not n.startswith((".gitignore", "clock-", "mark-"))
+        }
         assert names <= {"endings", "history", "kept", "recovery"}
         assert (state / ".gitignore").read_bytes() == b"*\n"
         assert self.resolve or not kept(top)

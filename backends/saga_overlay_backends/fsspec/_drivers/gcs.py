@@ -20,12 +20,12 @@ from msgspec.structs import replace
 from yarl import URL
 
 from saga_overlay.backend import (
-    STATE_DIRECTORY,
     VACANT,
     Attributes,
     RequestError,
     Stat,
     Upload,
+    is_private,
     one_level,
 )
 from saga_overlay_backends.fsspec._drivers import wire
@@ -256,7 +256,7 @@ class _Composition(Upload):
         self._numbers = itertools.count()
         self._parts: dict[int, tuple[str, str]] = {}
         chosen = attributes.headers.get("storage-class")
-        self._standard = chosen == "STANDARD" or (chosen is None and _is_private(key))
+        self._standard = chosen == "STANDARD" or (chosen is None and is_private(key))
 
     def borrow(self, source: str, stat: Stat, more: int) -> Sequence[Callable[[], None]]:
         def warm() -> None:
@@ -300,15 +300,11 @@ def _condition(expect: str | None) -> dict[str, str]:
 
 
 def _resource(key: str, attributes: Attributes) -> dict[str, Any]:
-    headers = (_STANDARD if _is_private(key) else {}) | attributes.headers
+    headers = (_STANDARD if is_private(key) else {}) | attributes.headers
     fields: dict[str, Any] = {_HEADERS[n]: text for n, text in headers.items() if n in _HEADERS}
     if "acl" in headers:
         fields["acl"] = json.loads(headers["acl"])
     return {"contentType": "application/octet-stream", **fields, "metadata": attributes.metadata}
-
-
-def _is_private(key: str) -> bool:
-    return key.startswith(f"{STATE_DIRECTORY}/")
 
 
 def _key_of(attributes: Attributes) -> str | None:

@@ -27,6 +27,7 @@ from saga_overlay.backend import (
     Upload,
     ancestors,
     cancellation,
+    is_private,
 )
 from saga_overlay_backends.fsspec._drivers import wire
 from saga_overlay_backends.fsspec._drivers.base import PLAIN, Driver, Skip
@@ -159,6 +160,9 @@ class Generic(Driver):
 
     def make_directory(self, key: str, mode: int | None) -> None:
         with self._changing(key):
+            if is_private(key):
+                self._make_parent(self.path(key))
+                return
             self._fs.makedirs(self.path(key), exist_ok=True)
             self.chmod(self.path(key), mode)
 

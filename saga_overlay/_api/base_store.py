@@ -1,0 +1,353 @@
+"""What a store and a draft have alike: files to read, and transactions on them."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager
+from typing import Final, Self, TypeAlias, TypeVar, cast
+
+import anyio
+
+from saga_overlay._api.checks import (
+    check_transaction_options,
+)
+from saga_overlay._api.files import file_info, file_names
+from saga_overlay._api.once import Once
+from saga_overlay._api.retries import Retries
+from saga_overlay._api.targets import OpenTarget, StoreOptions, Target
+from saga_overlay._api.transaction import Transaction
+from saga_overlay._changes.base import Base
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.refusals import refuse_if_behind_link, require_file
+from saga_overlay._commit.coordinator import Coordinator
+from saga_overlay._commit.store_context import StoreContext
+from saga_overlay._history.snapshot import snapshot
+from saga_overlay._model.errors import (
+    ConflictError,
+    ConflictReason,
+    InvalidInputError,
+    SagaError,
+    TransactionClosedError,
+    UnsupportedError,
+)
+from saga_overlay._model.paths import PathArg, check_path, check_prefix
+from saga_overlay._model.results import (
+    FileInfo,
+    OnEvent,
+)
+from saga_overlay._private import heads, reviewing
+from saga_overlay._private.folder import Folder
+from saga_overlay._private.view import DraftView
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay._protocol.lifecycle import State
+from saga_overlay._runtime.blocks import block
+from saga_overlay._runtime.finalizer import Finalizer
+from saga_overlay._runtime.interrupts import is_dropped, look
+from saga_overlay._runtime.monitor import Monitor
+from saga_overlay.backend import Backend, Kind, Readable
+
+_T = TypeVar("_T")
+_Paths: TypeAlias = list[str]
+#: Seconds for which a call without a ``wait_timeout`` waits for a still moment.
+WAIT: Final = 60.0
+_S = TypeVar("_S", bound="BaseStore")
+
+
+class BaseStore(OpenTarget):
+    """The calls of a store and of a draft."""
+
+    def __init__(
+        self,
+        context: StoreContext,
+        *,
+        read_only: bool,
+        owns_backend: bool = False,
+        opener: Callable[..., AbstractAsyncContextManager[BaseStore]],
+        parent: BaseStore | None = None,
+    ) -> None:
+        self._opener = opener
+        self._context = context
+        self._backend = context.recoverer.backend
+        #: The store's own, or a draft's.
+        self._files: Readable = self._backend if context.draft is None else DraftView(context.draft)
+        self._read_only = read_only
+        self._owns_backend = owns_backend
+        self._open: set[Transaction] = set()
+        self._closed = False
+        self._pid = os.getpid()
+        #: This store and those it was opened from. Closing any of them ends its transactions.
+        self._lineage: list[BaseStore] = [self, *(parent._lineage if parent else ())]
+
+    def transaction(
+        self,
+        *,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> AbstractAsyncContextManager[Transaction]:
+        """A block that commits if it ends normally, and rolls back if it does not."""
+        return self._transaction(
+            None, label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
+        )
+
+    async def run(
+        self,
+        fn: Callable[[Transaction], Awaitable[_T]],
+        /,
+        *,
+        key: str | None = None,
+        retries: int = 10,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> _T:
+        """Return ``await fn(tx)``, running it again after a retryable conflict.
+
+        If a run with this ``key`` has committed, ``fn`` is not called, and that run's result is
+        returned. So it has to be JSON. The key commits in the same instant as the files.
+        """
+        attempts, once = Retries(retries), Once(key)
+        try:
+            while True:
+                try:
+                    async with self._transaction(
+                        attempts,
+                        label=label,
+                        undoable=undoable,
+                        wait_timeout=wait_timeout,
+                        on_event=on_event,
+                    ) as tx:
+                        if await once.is_done(tx):
+                            return cast(_T, once.result)
+                        if not inspect.isawaitable(work := fn(tx)):
+                            raise InvalidInputError(
+                                "run() takes an async function; for a plain one, "
+                                "use saga_overlay.sync"
+                            )
+                        return cast(_T, await once.record(tx, await work))
+                except Exception as error:
+                    pause = attempts.pause_after(error)
+                await anyio.sleep(pause)
+        except Exception as error:
+            if once.may_have_lost_race(error) and await self._was_done(once, wait_timeout):
+                return cast(_T, once.result)
+            raise
+
+    async def read(self, path: PathArg) -> bytes:
+        """A file's content, outside any transaction."""
+        name = await self._locate(check_path(path), Kind.FILE)
+
+        def read() -> bytes:
+            file = self._files.open(name)
+            if isinstance(file, Kind):
+                require_file(name, file)
+                raise ConflictError(ConflictReason.DRIFT, [name])
+            with file:
+                return file.read()
+
+        return await look(read, at=self._backend.location)
+
+    async def stat(self, path: PathArg) -> FileInfo:
+        """A file's size and SHA-256, outside any transaction."""
+        name, files = await self._locate(check_path(path), Kind.FILE), self._files
+        found = await look(lambda: files.inspect([name], digest=True), at=files.location)
+        refuse_if_behind_link(found[name])
+        return file_info(name, found[name])
+
+    async def list(self, prefix: PathArg = "", *, links: bool = False) -> _Paths:
+        """The regular files below a directory, sorted, and relative to the root.
+
+        With ``links``, the symbolic links too. The listing never goes through one.
+        """
+        real = await self._locate(given := check_prefix(prefix), Kind.DIRECTORY)
+        return await look(
+            lambda: file_names(self._files.scan(real), real, given, links=links),
+            at=self._backend.location,
+        )
+
+    async def snapshot(
+        self, prefix: PathArg = "", *, wait_timeout: float = 60.0
+    ) -> Mapping[str, bytes]:
+        """The files below a directory in one committed state, never a mix. It only reads."""
+        name, context = check_prefix(prefix), self._context
+        self._check()
+        check_transaction_options(None, wait_timeout, None)
+        if context.draft is not None:
+            real = await self._locate(name, Kind.DIRECTORY)
+            return await reviewing.snapshot(context.draft, real, name, wait_timeout)
+        follows = context.follow_links
+        return await snapshot(self._backend, name, wait_timeout, context.snapshots, follows=follows)
+
+    async def _locate(self, path: str, kind: Kind) -> str:
+        """For a read outside any transaction."""
+        self._check()
+        if (folder := self._context.folder) is not None:
+            await heads.require(self._backend, folder, WAIT)
+        if not self._context.follow_links:
+            return path
+        changes = ChangeSet(Base(self._files, Monitor("")), follows=True)
+        return await (changes.locate_file if kind is Kind.FILE else changes.locate)(path)
+
+    async def _was_done(self, once: Once, wait_timeout: float) -> bool:
+        """After a run has failed: whether a rival with its key has committed."""
+        with contextlib.suppress(SagaError):
+            async with self._transaction(None, wait_timeout=wait_timeout) as tx:
+                if not (is_done := await once.is_done(tx)):
+                    await tx.rollback()
+            return is_done
+        return False
+
+    def _derived(self, kind: type[_S], context: StoreContext) -> _S:
+        """Another face of this store, which ends with it."""
+        return kind(context, read_only=self._read_only, opener=self._opener, parent=self)
+
+    def _open_draft(self) -> Folder | None:
+        self._open_backend()
+        return self._context.folder
+
+    def _open_backend(self) -> Backend:
+        if any(store._closed for store in self._lineage):
+            raise TransactionClosedError(
+                f"the store {self._backend.location!r} is closed; open it again"
+            )
+        return self._backend
+
+    def _leave_the_parents_work(self) -> None:
+        """In a forked child the parent's transactions are like those of any other process."""
+        if self._pid != os.getpid():
+            self._pid, self._open, self._context = (
+                os.getpid(),
+                set(),
+                self._context.renewed(),
+            )
+
+    @block
+    async def _transaction(
+        self,
+        attempts: Retries | None,
+        *,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> AsyncIterator[Transaction]:
+        self._check("start a transaction")
+        check_transaction_options(label, wait_timeout, on_event)
+        coordinator = Coordinator(self._context, wait_timeout, on_event)
+        coordinator.label, coordinator.undoable = label, undoable
+        tx = None
+        try:
+            async with self._block(coordinator) as tx:
+                if attempts is not None and attempts.reservation:
+                    await coordinator.locks.reserve(
+                        {coordinator.lead: attempts.reservation}, briefly=True
+                    )
+                yield tx
+        except BaseException:
+            if attempts is not None and tx is not None:
+                published = Footprint(writes=coordinator.lead.log.by_path)
+                attempts.footprint = coordinator.lead.footprint() | published
+                attempts.committed = tx.result is not None or coordinator.state is State.DETACHED
+            raise
+
+    @block
+    async def _block(
+        self, coordinator: Coordinator, start: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[Transaction]:
+        """Commits if it ends normally. Closing any store of the transaction rolls it back."""
+        watchers, reached = list(self._lineage), list[tuple[object, StoreContext]]()
+
+        def known(target: Target, options: StoreOptions) -> StoreContext | None:
+            contexts = (context for given, context in reached if given == (target, options))
+            return next(contexts, None) if isinstance(target, str) else None
+
+        # Not a closure over tx: in that cycle a large result would wait for the collector.
+        async def reach(tx: Transaction, target: Target, options: StoreOptions) -> StoreContext:
+            if context := known(target, options):
+                return context
+            store = await joined.enter_async_context(self._opener(target, **options))
+            store._check("join it")
+            for watcher in store._lineage:
+                watcher._open.add(tx)
+                watchers.append(watcher)
+            reached.append(((target, options), store._context))
+            # Another task may have opened the same URL meanwhile, and the first one counts.
+            return known(target, options) or store._context
+
+        tx = Transaction(coordinator, reach)
+        async with contextlib.AsyncExitStack() as joined:
+            joined.enter_context(_guarding(tx, watchers))
+            if start is not None:
+                try:
+                    await start()
+                except BaseException as error:
+                    if coordinator.lead.session is not None and not is_dropped():
+                        await tx._roll_back(error)
+                    raise
+            for store in watchers:
+                store._open.add(tx)
+            try:
+                yield tx
+                await tx._finish()
+            except BaseException as error:
+                if not is_dropped():
+                    await tx._roll_back(error)
+                raise
+            finally:
+                _forget(tx, watchers)
+
+    def _twin(self) -> Self:
+        """The same storage and steps, for another event loop."""
+        self._check()
+        context = self._context.renewed()
+        return type(self)(context, read_only=self._read_only, opener=self._opener)
+
+    def _check(self, writing: str | None = None) -> None:
+        self._leave_the_parents_work()
+        self._open_backend()
+        if writing and self._read_only:
+            raise UnsupportedError(
+                f"cannot {writing}: {self._backend.location!r} was opened read-only; "
+                "open it for writing"
+            )
+
+
+@contextlib.contextmanager
+def _guarding(tx: Transaction, watchers: Sequence[BaseStore]) -> Iterator[None]:
+    """Roll the transaction back if its block is never left, or is left with no way to wait."""
+
+    def lost() -> TransactionClosedError:
+        return TransactionClosedError("its task, its event loop or the interpreter had ended")
+
+    async def end() -> None:
+        try:
+            await tx._roll_back(lost())
+        finally:
+            _forget(tx, watchers)
+
+    finalizer = Finalizer(end, lambda: tx._abandon(lost()))
+    finalizer.watch(is_busy=lambda: tx._running is not None)
+    try:
+        yield
+    finally:
+        if is_dropped():
+            finalizer.rescue()
+        else:
+            finalizer.release()
+
+
+def _forget(tx: Transaction, watchers: Sequence[BaseStore]) -> None:
+    for store in watchers if tx._coordinator.has_ended else ():
+        store._open.discard(tx)

@@ -1,0 +1,138 @@
+"""A draft: a named set of changes that is kept in a store, and not yet applied."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias, final
+
+from saga_overlay._api.base_store import WAIT, BaseStore
+from saga_overlay._api.checks import check_paths
+from saga_overlay._api.transaction import Transaction
+from saga_overlay._changes.deltas import Delta
+from saga_overlay._changes.git_diff import diff_text
+from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.paths import PathArg
+from saga_overlay._model.results import Change, Commit, OnEvent
+from saga_overlay._private import heads, reviewing
+from saga_overlay._private.applying import Application
+from saga_overlay._private.records import Records
+from saga_overlay._private.selection import Selection
+from saga_overlay.backend import Tick
+
+_Changes: TypeAlias = list[Change]
+
+
+@final
+class Draft(BaseStore):
+    """The store's present files, with changes on top that no reader of the store sees.
+
+    It outlives the process, and claims nothing. Get one from ``store.draft()``.
+    """
+
+    def __repr__(self) -> str:
+        return f"<Draft {self.name!r} of {self._backend.location!r}>"
+
+    @property
+    def name(self) -> str:
+        """What it was opened by."""
+        return self._records.folder.name
+
+    @property
+    def ref(self) -> str:
+        """A target that opens this very draft in another process. It holds no credentials."""
+        return self._records.folder.ref(self._backend.location)
+
+    async def changes(self) -> _Changes:
+        """What a commit would do to the store's present files, by path."""
+
+        def show(deltas: Sequence[Delta], tick: Tick) -> _Changes:
+            return [delta.change() for delta in deltas]
+
+        self._check()
+        return await reviewing.review(self._records, None, show, WAIT, digests=False)
+
+    async def diff(self, paths: Iterable[PathArg] | None = None) -> str:
+        """Its changes, or those at and below ``paths``, as a diff that ``git apply`` takes."""
+        self._check()
+        return await reviewing.review(
+            self._records, check_paths(paths), diff_text, WAIT, digests=True
+        )
+
+    async def commit(
+        self,
+        paths: Iterable[PathArg] | None = None,
+        *,
+        force: bool = False,
+        label: str | None = None,
+        undoable: bool = False,
+        wait_timeout: float = 60.0,
+        on_event: OnEvent = None,
+    ) -> Commit:
+        """Apply its changes to the store, as one transaction. They leave the draft as that commits.
+
+        With ``paths``, which are files or directories, the rest stays. Without, the draft ends.
+        A file that has changed in the store since the draft first changed it is a conflict.
+        ``force`` goes ahead, and makes the commit undoable, which keeps the version that loses.
+        """
+        chosen = check_paths(paths)
+
+        async def work(tx: Transaction) -> Transaction:
+            selection = await self._select(tx, chosen, discarding=False)
+            application = Application(tx._changes, selection, force=force)
+            # So that what a rival has published, and may yet take back, is no conflict.
+            await tx._coordinator.locks.reserve(
+                {tx._branch: application.footprint()}, briefly=False
+            )
+            await application.stage(tx._gate.check)
+            return tx
+
+        tx = await self._store().run(
+            work,
+            label=label,
+            undoable=undoable or force,
+            wait_timeout=wait_timeout,
+            on_event=on_event,
+        )
+        assert tx.result is not None
+        return tx.result
+
+    async def discard(self, paths: Iterable[PathArg], *, wait_timeout: float = 60.0) -> None:
+        """Forget its changes to these files, and to all below these directories."""
+        if (chosen := check_paths(paths)) is None:
+            raise InvalidInputError("discard needs paths; drop() forgets the whole draft")
+
+        async def work(tx: Transaction) -> None:
+            (await self._select(tx, chosen, discarding=True)).stage_removal()
+
+        await self._store().run(work, wait_timeout=wait_timeout)
+
+    async def drop(self, *, wait_timeout: float = 60.0) -> None:
+        """Forget the whole draft. A worker who comes later gets ``NotFoundError``."""
+        folder = self._records.folder
+
+        async def work(tx: Transaction) -> None:
+            await tx._coordinator.locks.reserve({tx._branch: folder.whole()}, briefly=False)
+            await heads.stage_drop(tx._private(), folder)
+
+        await self._store().run(work, wait_timeout=wait_timeout)
+
+    @property
+    def _records(self) -> Records:
+        assert self._context.draft is not None
+        return self._context.draft
+
+    def _store(self) -> BaseStore:
+        self._check("change a draft")
+        return self._derived(BaseStore, dataclasses.replace(self._context, draft=None))
+
+    async def _select(
+        self, tx: Transaction, paths: Sequence[str] | None, *, discarding: bool
+    ) -> Selection:
+        """Under a claim on the whole draft, so that busy workers cannot starve it."""
+        await tx._coordinator.locks.reserve(
+            {tx._branch: self._records.folder.whole()}, briefly=False
+        )
+        selection = Selection(tx._private(), self._records, paths)
+        await selection.load(discarding=discarding)
+        return selection

@@ -1,0 +1,50 @@
+"""Makes ``run`` happen once for a key."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from saga_overlay._api.checks import check_name
+from saga_overlay._api.transaction import Transaction
+from saga_overlay._model.errors import needs_recovery
+from saga_overlay._private import keys
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay._recovery.callbacks import to_json
+
+
+class Once:
+    """Without a key it does nothing. An attempt calls :meth:`is_done`, then :meth:`record`."""
+
+    def __init__(self, key: str | None) -> None:
+        self._key = None if key is None else check_name(key, "key")
+        #: What an earlier run recorded. It is certain once the attempt that found it has committed.
+        self.result: Any = None
+
+    def may_have_lost_race(self, error: Exception) -> bool:
+        """The work can fail just because a rival with this key has done it meanwhile."""
+        return self._key is not None and not needs_recovery(error)
+
+    async def is_done(self, tx: Transaction) -> bool:
+        if self._key is None:
+            return False
+        branch, name = tx._branch, keys.entry_of(self._key, tx._branch.context.folder)
+        async with tx._gate:
+            found = await keys.recall(tx._private(), branch.backend, name, self._key)
+        if found is not None:
+            self.result = json.loads(found)
+            return True
+        # From its first publish on, so that a rival waits there and does not publish as well.
+        branch.promised, tx._is_keyed = Footprint(writes=[name]), True
+        return False
+
+    async def record(self, tx: Transaction, result: Any) -> Any:
+        """Returns it as a later run will get it."""
+        if self._key is None or tx._coordinator.has_ended:
+            return result
+        text = to_json(result, "the result of a run with a key")
+        async with tx._gate:
+            keys.stage(
+                tx._private(), keys.entry_of(self._key, tx._branch.context.folder), self._key, text
+            )
+        return json.loads(text)
