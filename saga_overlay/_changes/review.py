@@ -9,6 +9,7 @@ from typing import TypeVar
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import chunks
 from saga_overlay._changes.deltas import Delta, Version, bit_to_be, stored_version
+from saga_overlay._changes.refusals import require_file
 from saga_overlay._changes.staged import StagedFile
 from saga_overlay.backend import MISSING, Entry, Kind, Tick, link_entry
 
@@ -49,6 +50,8 @@ def _delta(
     if file.link is not None:
         return Delta(path, old, Version(link_entry(file.link)))
     start, parts = stored[file.base] if file.base else MISSING, file.parts()
+    if file.base and start.kind is not Kind.MISSING:
+        require_file(file.base, start.kind)
     base = stored_version(file.base or "", start, changes.backend.open)
 
     def read() -> Iterator[bytes]:
