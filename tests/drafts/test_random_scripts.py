@@ -106,8 +106,8 @@ def test_without_directories(tmp_path, kind, seed):
     with sync.open_store(one.target) as plain, sync.open_store(two.target) as store:
         draft = store.draft("d")
         for calls in script(random.Random(seed), links=False):
-            if attempt(plain, calls):
-                assert attempt(draft, calls), calls
+            if attempt(draft, calls):
+                assert attempt(plain, calls), calls
             assert seen(draft) == seen(plain), calls
         assert two.files() == START
         draft.commit()
