@@ -63,8 +63,10 @@ class History:
 
     def next_rank(self, now: int) -> int:
         if (latest := self.backend.retention.latest()) is None:
-            latest = max((rank for rank, _, _ in self._names()), default=0)
-        return history.rank_after(latest, now)
+            # A history that cannot be used stops no commit: recovery writes its entry later.
+            with contextlib.suppress(StorageError):
+                latest = max((rank for rank, _, _ in self._names()), default=0)
+        return history.rank_after(latest or 0, now)
 
     def collect(self, older_than: float | None, keep_last: int | None) -> GcReport:
         retention, now = self.backend.retention, time.time()

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 
 import pytest
@@ -56,14 +57,12 @@ def test_bad_input_does_not_create_the_target(source, tmp_path):
 
 def test_a_diff_cannot_drive_the_terminal(disk, source):
     disk.fill({"a": b"one\nold\n", "b": b"b"})
-    evil = {"e\x1b]0;x\x07\n": "\x1b[2J\r\x9b\u202e".encode() + b"\x9b"}
+    evil = {"e\x1b]0;x\x07\n": "\x1b[2J\r\x9b\u202e".encode()}
     fill(source, evil | {"binary": b"\0", "huge": b"x\n" * 200_000})
     (source / "b").chmod(0o755)
     plain = cli("plan", source, disk.root, "--diff").stdout
     assert "--- a/a\n+++ b/a\n@@ -1,2 +1,2 @@\n one\n-old\n+\tnew\n" in plain
-    for summary in ("becomes executable", "binary file", "large file", r"+\x1b[2J\r\x9b\u202e"):
-        assert summary in plain
-    assert plain.replace("\n", "").replace("\t", "").isprintable()
+    assert "old mode 100644\nnew mode 100755\n" in plain
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
     command, shown = [*COMMAND, "plan", source, disk.root, "--diff"], b""
@@ -72,7 +71,9 @@ def test_a_diff_cannot_drive_the_terminal(disk, source):
         with contextlib.suppress(OSError):
             while chunk := terminal.read(4096):
                 shown += chunk
-    assert (b"\x1b[31m-old\x1b[0m" in shown, b"\x1b[2J" in shown) == (True, False)
+    for part in ("\x1b[31m-old\x1b[0m", "binary file", "large file", r"+\x1b[2J\r\x9b\u202e"):
+        assert part in shown.decode()
+    assert re.sub(r"\x1b\[\d+m|\r\n|\t", "", shown.decode()).isprintable()
 
 
 def test_freeze_prints_only_the_digest(source, tmp_path):

@@ -233,7 +233,7 @@ def test_a_plan_holds_links_and_empty_directories_to_what_was_reviewed(tmp_path,
         sync.apply_overlay(source, disk.root, plan=forged)
     (source / "unreviewed").mkdir()
     shown = cli("plan", source, disk.root, "--diff").stdout
-    assert "was a link to old\nbecomes a link to AGENTS.md\n" in shown
+    assert "-old\n\\ No newline at end of file\n+AGENTS.md\n" in shown
     assert "A lib64 -> lib\n" in cli("plan", source, disk.root).stdout
     sync.apply_overlay(source, disk.root, plan=plan)
     assert planted(disk.root) == TREE

@@ -57,14 +57,16 @@ class Actor:
             self.world.note(text)
 
     async def store(self, name):
-        """Jobs that run at the same time share it."""
+        """Jobs that run at the same time share it. ``D`` is the draft in ``A``."""
+        if name == "D":
+            return await (await self.store("A")).draft("d")
         if name not in self._stores:
             backend = connect(self.network, name, self._memory)
             opening = so.open_store(backend, steps=[self.reserve, self.pay])
             self._stores[name] = await self._closing.enter_async_context(opening)
         return self._stores[name]
 
-    async def transact(self, *calls, lead="A", undoable=False, retries=0):
+    async def transact(self, *calls, lead="A", undoable=False, retries=0, key=None):
         scripts = []
 
         async def work(tx):
@@ -72,11 +74,37 @@ class Actor:
                 scripts[-1].end(None)
             self.ledger.attempts.append(attempt := Attempt(tx.id, self.world.now, undoable))
             scripts.append(Script(self, tx, lead, attempt, Turn()))
-            await scripts[-1].run(calls)
+            await scripts[-1].run([("key", f"{scope}{key}"), *calls] if key else calls)
+            return tx.id
 
         store = await self.store(lead)
+        scope = store.ref if lead == "D" else lead
         with _ending(scripts):
-            await store.run(work, retries=retries, undoable=undoable, wait_timeout=self._patience)
+            options = {"retries": retries, "undoable": undoable, "wait_timeout": self._patience}
+            id = await store.run(work, key=key, **options)
+        self.process.check()
+        for attempt in self.ledger.attempts if key else ():
+            if attempt.id == id:
+                attempt.told.append((f"the key, in {self.process.name}", True))
+
+    async def review(self, verb, path="A/"):
+        """Commit or forget the draft, or one path of it."""
+        draft, paths = await self.store("D"), [path[2:]] if path[2:] else None
+        turns = [Turn([(verb, path, None)], asks="commit")]
+        self.ledger.attempts.append(attempt := Attempt("review", self.world.now, False, turns))
+        try:
+            if verb != "discard":
+                await draft.commit(paths, force=verb == "force", wait_timeout=self._patience)
+            elif paths:
+                await draft.discard(paths, wait_timeout=self._patience)
+            else:
+                await draft.drop(wait_timeout=self._patience)
+        except so.SagaError as error:
+            if not (self.process.dead or isinstance(error, so.InDoubtError)):
+                attempt.told.append((self.process.name, False))
+            raise
+        self.process.check()
+        attempt.told, attempt.ended = [(self.process.name, True)], self.world.now
 
     async def resume(self, *calls, revocable=False):
         """A revocable turn is how the Temporal integration resumes. It has no public call."""
@@ -132,6 +160,8 @@ class Actor:
         """What an operator does once all is quiet."""
         if (await self.recover(stores)).unresolved and resolve:
             await self.recover(stores, resolve)
+        if any("/private/heads/" in key for key in self.network.bucket.objects):
+            await self.review("force")
         objects = dict(self.network.bucket.objects)
         if self.ledger.detached and not self.ledger.reports[-1].unresolved:
             await self.resume(("fail",))
@@ -141,7 +171,7 @@ class Actor:
                 commits = await (await self.store(name)).history()
                 self.ledger.history |= {(name, commit.id) for commit in commits}
             if any(map(is_litter, state)):
-                await self.gc(name, older_than=0)
+                await self.gc(name, older_than=0, keys_older_than=0)
         self.ledger.objects = objects
 
     async def _call(self, context, verb):
@@ -181,4 +211,5 @@ def _ending(scripts):
         if scripts:
             scripts[-1].end(error)
         raise
-    scripts[-1].end(None)
+    if scripts:  # None has run if the key had committed.
+        scripts[-1].end(None)

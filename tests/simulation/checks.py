@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import re
 from typing import NamedTuple
 
 import saga_overlay as so
@@ -9,10 +10,13 @@ from saga_overlay._protocol.history import traces
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._protocol.records import Batch, decode_history
 from saga_overlay_backends.fsspec._memo import NONCE, Memo
+from tests.support import draft_model
 
 _CACHE = "/.saga/open/cache-"
 
 _CHANGES = ("write", "append", "delete")
+#: In the model, the draft and the keys are among the files.
+_DRAFT, _KEY = "the draft", "the key "
 
 
 class _Commit(NamedTuple):
@@ -26,8 +30,8 @@ class _Commit(NamedTuple):
 
 
 def is_litter(key):
-    """Marks and badges are meant to stay."""
-    lasting = "/.saga/marks/", "/.saga/badges/", _CACHE
+    """Marks, badges and the clock are meant to stay."""
+    lasting = "/.saga/marks/", "/.saga/badges/", "/.saga/clock/", _CACHE
     return "/.saga/" in key and not any(folder in key for folder in lasting)
 
 
@@ -75,7 +79,9 @@ def _errors_are_typed(ledger):
     for error in ledger.errors:
         if str(error).startswith("the storage failed: "):
             yield f"a stray exception: {error.__cause__!r}"
-        if isinstance(error, so.InvalidInputError | so.NotFoundError | so.UnsupportedError):
+        is_late = re.search("has been committed or dropped|has no change to", str(error))
+        refusal = so.InvalidInputError | so.NotFoundError | so.UnsupportedError
+        if isinstance(error, refusal) and not is_late:
             yield f"a valid program was refused: {error}"
         if isinstance(error, so.RecoveryRequiredError):
             for failure in error.recovery.rollback_failures:
@@ -163,7 +169,8 @@ def _excused_paths(scenario, ledger):
 def _is_serial(commits, files, final, excused):
     """Whether they can run one by one, none before another that ended before it began."""
     if not commits:
-        return all(files.get(path) == final.get(path) for path in {*files, *final} - excused)
+        paths = {path for path in {*files, *final} - excused if not path.startswith(_KEY)}
+        return all(files.get(path) == final.get(path) for path in paths)
     for first in commits:
         rest = [commit for commit in commits if commit is not first]
         if all(other.ended >= first.began for other in rest):
@@ -176,8 +183,23 @@ def _is_serial(commits, files, final, excused):
 def _replay(commit, files, excused):
     """The files after a transaction, or ``None`` if it would have read something else."""
     files = dict(files)
+    draft = files.pop(_DRAFT, {})
     for verb, path, value in commit.calls:
-        if verb == "write":
+        if verb == "key":
+            if files.setdefault(_KEY + path, commit.id) != commit.id:
+                return None
+        elif verb in ("apply", "force", "discard"):
+            chosen = {name: change for name, change in draft.items() if name.startswith(path)}
+            if verb == "apply" and draft_model.conflicts(chosen, files):
+                return None
+            files = files if verb == "discard" else draft_model.applied(chosen, files)
+            draft = {name: change for name, change in draft.items() if name not in chosen}
+        elif path.startswith("D/") and verb in _CHANGES:
+            draft = draft_model.changed(draft, files, verb, f"A{path[1:]}", value)
+        elif path.startswith("D/"):
+            if draft_model.shown(draft, files, f"A{path[1:]}") != value:
+                return None
+        elif verb == "write":
             files[path] = value
         elif verb == "append":
             files[path] = files.get(path, b"") + value
@@ -187,7 +209,7 @@ def _replay(commit, files, excused):
             verb == "list" and ({p for p in files if p.startswith(path)} ^ {*value}) - excused
         ):
             return None
-    return files
+    return files | {_DRAFT: draft} if (draft := draft_model.settled(draft)) else files
 
 
 def _destroyed(committed, ledger, bucket):

@@ -1,6 +1,6 @@
 """What happens in a schedule, as plain data, and how a seed chooses it.
 
-A path starts with the name of its store, as in ``A/d/c``.
+A path starts with the name of its store, as in ``A/d/c``. ``D`` is a draft in ``A``.
 """
 
 import random
@@ -108,6 +108,8 @@ class _Generator:
         self.lease = self.random.choice([0.5, 1.0])
         self.paths = self.random.sample(_PATHS, self.pick({1: 1, 2: 4, 3: 2}))
         self.theme = self.pick({"plain": 2, "join": 1, "detach": 1})
+        if self.regime != "slipped-write" and seed % 5 == 4:
+            self.theme = "drafts" if seed % 15 != 4 else "keys"
         self.stores = "AB" if self.theme == "join" else "A"
         if self.theme == "join":
             self.paths = [*self.paths[:2], "B/a"]
@@ -130,6 +132,10 @@ class _Generator:
         jobs = [self.transaction(n) for n in range(1 if alone else self.pick({1: 1, 2: 6, 3: 2}))]
         if self.theme == "detach":
             jobs[:1] = self.detached(alone)
+        elif self.theme == "keys":
+            jobs = [self.keyed(n) for n in range(self.pick({2: 2, 3: 2}))]
+        elif self.theme == "drafts":
+            jobs = [*self.drafting(), *jobs[: self.chance(0.4)]]
         for n in range(self.pick({0: 3 * (not alone), 1: 3, 2: 4})):
             cue = self.pick({None: 1, "fault 1": 4, "fault 2": n})
             stores = self.random.choice(["AB", "AB", "BA", "A", "B"]) if self.stores[1:] else "A"
@@ -138,7 +144,7 @@ class _Generator:
         if not alone and self.chance(0.15):
             options, cue = {"store": self.path()[0]}, self.random.choice([None, "fault 1"])
             jobs.append(Job("reader", "snapshot", self.leases(2), (), options, cue))
-        if not alone and dialect != "minio" and self.chance(0.1):
+        if not alone and dialect != "minio" and self.theme != "drafts" and self.chance(0.1):
             jobs.append(Job("outsider", "overwrite", self.leases(2), options={"path": self.path()}))
         elif not alone and self.chance(0.05):
             jobs.append(Job("collector", "gc", self.leases(4)))
@@ -177,6 +183,31 @@ class _Generator:
         start = self.leases(self.random.choice([0.1, 0.5, 3])) if number else 0.0
         cue = "fault 1" if number and self.chance(0.3) else None
         return Job(process, "transact", start, (*self.calls(), *self.ending()), options, cue)
+
+    def keyed(self, number):
+        options = {"key": self.pick({"k": 4, "other": 1}), "retries": self.pick({0: 1, 2: 2})}
+        start = self.leases(self.random.choice([0.1, 0.5, 6])) if number else 0.0
+        return Job(f"owner{number}", "transact", start, tuple(self.calls()), options)
+
+    def drafting(self):
+        """Workers on one draft, and those who race them to commit or forget it."""
+        jobs, paths = [], self.paths
+        self.paths = [f"D{path[1:]}" for path in paths]
+        for number in range(self.pick({1: 2, 2: 3, 3: 1})):
+            calls = [call for call in self.calls(steps=False) if call[0] not in ("list", "move")]
+            options = {"lead": "D", "key": self.pick({None: 3, "k": 1}), "retries": 2}
+            start = self.leases(self.random.choice([0.5, 4])) if number else 0.0
+            jobs.append(Job(f"worker{number}", "transact", start, tuple(calls), options))
+        self.paths = paths
+        for number in range(self.pick({1: 2, 2: 2})):
+            name, start = f"reviewer{number}", self.lease / 2 + self.leases(4)
+            if self.chance(0.25):
+                jobs.append(Job(name, "transact", start, (("apply_draft",), *self.ending())))
+            else:
+                verb = self.pick({"apply": 5, "force": 1, "discard": 2})
+                jobs.append(Job(name, "review", start, (verb, self.pick({"A/": 2, paths[0]: 1}))))
+        self.random.shuffle(jobs)
+        return jobs
 
     def detached(self, alone):
         """A transaction that detaches, and those who race to resume it."""
@@ -227,7 +258,8 @@ class _Generator:
     def faults(self, jobs):
         names = [job.process for job in jobs if job.kind not in ("overwrite", "snapshot")]
         process = self.random.choice([names[0], *names])
-        pattern, span = self.random.choice(_TARGETS)
+        private = [(r"^(PUT|DELETE) .*/private/", 4)] * 6 * (self.theme in ("drafts", "keys"))
+        pattern, span = self.random.choice(_TARGETS + private)
         after = min(self.random.randrange(span), self.random.randrange(2 * span))
         mix = self.pick(_MIXES)
         if self.chance(0.06):

@@ -91,6 +91,9 @@ def _count(scenario, network, ledger):
         told = "committed" if True in said else "rolled back" if said else "outcome never told"
         stores = {path[0] for turn in attempt.turns for _, path, _ in turn.calls}
         kind = "resumed" if attempt.turns[1:] else "two stores" if len(stores) > 1 else "plain"
+        verbs = {verb for turn in attempt.turns for verb, _, _ in turn.calls}
+        kind = "keyed" if "key" in verbs else "in a draft" if "D" in stores else kind
+        kind = "out of a draft" if verbs & {"apply", "discard"} else kind
         counts["snapshots" if attempt.id == "snapshot" else f"transactions, {kind}: {told}"] += 1
     for report in ledger.reports:
         counts["recovered: committed"] += len(report.committed)

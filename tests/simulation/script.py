@@ -94,6 +94,13 @@ class Script:
             self._note("write", target, data)
             self._note("delete", source, None)
 
+    async def key(self, key):
+        self._note("key", key, None)
+
+    async def apply_draft(self):
+        await self._tx.apply_draft(await self._actor.store("D"))
+        self._note("apply", "A/", None)
+
     async def publish(self):
         await self._tx.publish()
 

@@ -44,7 +44,7 @@ def test_the_promises_hold_in_the_first_schedules():
     reached += ["recovered: committed", "recovered: rolled back", "recovered: versions kept"]
     reached += [
         f"transactions, {kind}: {outcome}"
-        for kind in ("plain", "two stores", "resumed")
+        for kind in ("plain", "two stores", "resumed", "keyed", "in a draft", "out of a draft")
         for outcome in ("committed", "rolled back")
     ]
     assert [name for name in reached if f"  {name}\n" not in output] == []

@@ -147,7 +147,7 @@ class Commit:
         names = {
             n for n in os.listdir(state) if not n.startswith((".gitignore", "clock-", "mark-"))
         }
-        assert names <= {"endings", "history", "kept", "recovery"}
+        assert names <= {"endings", "history", "kept", "private", "recovery"}
         assert (state / ".gitignore").read_bytes() == b"*\n"
         assert self.resolve or not kept(top)
         if self.undoable:
@@ -677,6 +677,112 @@ class MovedBackRollback(Commit):
         assert exactly(top / "store") == tree(self.old)
 
 
+class Keyed(Commit):
+    """After the cut, the key is there if and only if the files are new."""
+
+    async def act(self, top, world):
+        async with world.open(top) as store:
+            await store.run(lambda tx: self.change(tx, top, world), key="k")
+            world.note("new")
+
+    async def inspect(self, top, world):
+        await super().inspect(top, world)
+        await self.act(top, World())
+        assert exactly(top / "store") == tree(self.new)
+
+
+class Drafted(Commit):
+    """A draft is made and filled, and after the cut it is committed."""
+
+    new = NEW | {"d/e/new": b"new" * 30_000}
+
+    async def change(self, tx, top, world):
+        await super().change(tx, top, world)
+        await tx.write("d/e/new", self.new["d/e/new"])
+
+    async def act(self, top, world):
+        async with world.open(top) as store:
+            await (await store.draft("d")).run(lambda tx: self.change(tx, top, world), key="k")
+            world.note("drafted")
+
+    def trees(self, world):
+        return tree(self.old), None
+
+    async def inspect(self, top, world):
+        async with world.open(top) as store:
+            draft = await store.draft("d")
+            if "drafted" not in world:
+                await draft.run(lambda tx: self.change(tx, top, world), key="k")
+            await draft.commit()
+        assert exactly(top / "store") == tree(self.new)
+
+
+class DraftCommit(Commit):
+    """Each change is in the draft or in the store."""
+
+    new, paths = Drafted.new, None
+
+    async def prepare(self, top):
+        await super().prepare(top)
+        await Drafted().act(top, World())
+
+    async def act(self, top, world):
+        async with world.open(top) as store:
+            await (await store.draft("d")).commit(self.paths)
+            world.note("new")
+
+    async def inspect(self, top, world):
+        async with world.open(top) as store:
+            drafts = await store.drafts()
+            assert len(drafts) == bool(self.paths or "old" in world)
+            for draft in drafts:
+                await draft.commit()
+        assert exactly(top / "store") == tree(Drafted.new)
+
+
+class DraftPart(DraftCommit):
+    paths = ("d", "log")
+    new = OLD | {name: Drafted.new[name] for name in ("d/e/new", "log")}
+
+
+class DraftDrop(DraftCommit):
+    new = OLD
+
+    async def act(self, top, world):
+        async with world.open(top) as store:
+            await (await store.draft("d")).drop()
+            world.note("dropped")
+
+    async def inspect(self, top, world):
+        async with world.open(top) as store:
+            for draft in await store.drafts():
+                assert "dropped" not in world
+                await draft.commit()
+                assert exactly(top / "store") == tree(Drafted.new)
+
+
+class Rewind(Commit):
+    old, new = NEW | {"a": b"newest", "log": b"1\n2\n3\n"}, OLD
+
+    async def prepare(self, top):
+        await Undo().prepare(top)
+        async with so.transaction(top / "store", undoable=True) as tx:
+            await tx.write("a", b"newest")
+            await tx.append("log", b"3\n")
+
+    async def act(self, top, world):
+        async with world.open(top) as store:
+            await store.rewind((await store.history())[-1].id)
+            world.note("new")
+
+    async def inspect(self, top, world):
+        async with world.open(top) as store:
+            history = await store.history()
+            assert len(history) == 2 + ("new" in world)
+            await store.rewind(history[-1].id)
+        assert exactly(top / "store") == tree(OLD)
+
+
 CASES = {
     "commit": Commit(),
     "rollback": Rollback(),
@@ -713,6 +819,12 @@ CASES = {
     "rotated": Rotated(),
     "rotated-rollback": RotatedRollback(),
     "moved-back-rollback": MovedBackRollback(),
+    "keyed": Keyed(),
+    "drafted": Drafted(),
+    "draft-commit": DraftCommit(),
+    "draft-part": DraftPart(),
+    "draft-drop": DraftDrop(),
+    "rewind": Rewind(),
 }
 
 

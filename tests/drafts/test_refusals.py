@@ -1,0 +1,149 @@
+"""Bad input, and damage, get a clear error and lose nothing."""
+
+import shutil
+
+import pytest
+
+import saga_overlay as so
+from saga_overlay import sync
+from saga_overlay._private import entries
+from saga_overlay._private.records import Record
+from tests.support.trees import exactly, plant
+
+LARGE = b"large\n" * 20_000
+
+
+@pytest.fixture
+def store(disk):
+    disk.fill({"file": b"file", "folder/inner": b"inner"})
+    with sync.open_store(disk.root) as opened:
+        yield opened
+
+
+@pytest.fixture
+def draft(store):
+    with (made := store.draft("d")).transaction() as tx:
+        tx.write("small", "small")
+        tx.write("large", LARGE)
+    return made
+
+
+def entry_with(disk, text):
+    [found] = [p for p in disk.root.glob(".saga/private/**/*.entry") if text in p.read_bytes()]
+    return found
+
+
+@pytest.mark.parametrize("name", ["", "  ", None, 7, b"name", "x" * 5000, "\ud800"])
+def test_a_bad_name_or_key(disk, store, name):
+    with pytest.raises(so.InvalidInputError, match="name"):
+        store.draft(name)
+    if name is not None:
+        with pytest.raises(so.InvalidInputError, match="key"):
+            store.run(print, key=name)
+    assert store.drafts() == []
+
+
+def test_a_missing_draft(store, draft):
+    with pytest.raises(so.NotFoundError, match="has no draft 'other'"):
+        store.draft("other", create=False)
+    draft.drop()
+    for call in (draft.commit, draft.drop, draft.diff, draft.changes, draft.snapshot, draft.list):
+        with pytest.raises(so.NotFoundError, match="'d' has been committed or dropped"):
+            call()
+
+
+def test_a_ref_that_was_cut(draft):
+    with pytest.raises(so.InvalidInputError, match="whole"), sync.open_store(draft.ref[:40]):
+        pass
+
+
+@pytest.mark.parametrize("call", ["commit", "discard", "diff"])
+def test_a_path_that_is_not_in_it(disk, draft, call):
+    with pytest.raises(so.NotFoundError, match="has no change to 'file'"):
+        getattr(draft, call)(["small", "file"])
+    for paths in ([], ["../small"], [".saga/private"]):
+        with pytest.raises(so.InvalidInputError):
+            getattr(draft, call)(paths)
+    assert (len(draft.changes()), len(disk.files())) == (2, 2)
+
+
+def test_half_of_a_trade_between_a_file_and_a_directory(store):
+    with (draft := store.draft("d")).transaction() as tx:
+        tx.delete("file")
+        tx.write("file/inner", "inner")
+    with pytest.raises(so.InvalidInputError, match="name 'file'"):
+        draft.commit(["file/inner"])
+    draft.commit(["file"])
+    assert store.list() == ["file/inner", "folder/inner"]
+
+
+def test_a_draft_of_another_store(draft, tmp_path):
+    with pytest.raises(so.NotFoundError, match="another"), sync.transaction(tmp_path / "b") as tx:
+        tx.apply_draft(draft)
+    assert len(draft.changes()) == 2
+
+
+def test_a_link_that_is_swapped_in_leads_nowhere(disk, store, tmp_path):
+    (draft := store.draft("d")).run(lambda tx: tx.write("folder/new", "new"))
+    outside = plant(tmp_path / "outside", {"theirs": b"theirs"})
+    shutil.rmtree(disk.root / "folder")
+    (disk.root / "folder").symlink_to(outside)
+    with pytest.raises(so.ConflictError, match="folder"):
+        draft.commit()
+    draft.commit(force=True)
+    assert (list(exactly(outside)), store.read("folder/new")) == (["theirs"], b"new")
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "damage"),
+    [
+        ("small", b'"small"', lambda file: file.write_bytes(b"")),
+        ("small", b'"small"', lambda file: file.write_bytes(file.read_bytes()[:-1])),
+        ("small", b'"small"', lambda file: file.write_bytes(file.read_bytes().upper())),
+        ("large", LARGE, lambda file: file.write_bytes(LARGE.upper())),
+        ("large", LARGE, lambda file: file.write_bytes(LARGE[:-1])),
+        ("large", LARGE, lambda file: file.unlink()),
+    ],
+)
+def test_a_damaged_file_is_never_committed_and_can_be_discarded(disk, draft, path, text, damage):
+    before = disk.files()
+    damage(entry_with(disk, text))
+    for call in (draft.commit, draft.diff, lambda: draft.read(path)):
+        with pytest.raises(so.StorageError, match="the draft 'd' is damaged"):
+            call()
+    assert disk.files() == before
+    draft.discard([path])
+    assert [change.path for change in draft.commit().changes] == list({"small", "large"} - {path})
+
+
+def test_a_draft_with_a_damaged_head_can_be_dropped(disk, store, draft):
+    entry_with(disk, b'"stamp"').write_bytes(b"nonsense")
+    with pytest.raises(so.StorageError, match=r"damaged.*drop it"):
+        store.draft("d").commit()
+    store.draft("d").drop()
+    assert not list(disk.root.glob(".saga/private/**/*.entry"))
+
+
+@pytest.mark.parametrize("path", ["../outside", "/etc/x", ".saga/x"])
+def test_a_record_that_leads_out_of_the_files(disk, draft, path):
+    before, file = disk.files(), entry_with(disk, b'"small"')
+    record, tail = entries.decode(file.read_bytes(), Record)
+    fields = {"format": 2, "action": "write", "pieces": record.pieces}
+    file.write_bytes(entries.encode(Record(path=path, **fields), tail))
+    with pytest.raises(so.StorageError, match="damaged"):
+        draft.commit()
+    assert disk.files() == before
+
+
+def test_an_entry_of_a_later_format(disk, draft):
+    entry_with(disk, b'"small"').write_bytes(entries.encode(entries.Header(format=3)))
+    with pytest.raises(so.UnsupportedError, match="upgrade"):
+        draft.commit()
+
+
+def test_the_data_of_a_draft_without_a_head_goes_only_with_age(disk, store, draft):
+    entry_with(disk, b'"stamp"').unlink()
+    store.gc(), store.gc(older_than=3600), store.recover()
+    assert entry_with(disk, LARGE)
+    assert len(store.gc(older_than=0).leftovers) == 1
+    assert not list(disk.root.glob(".saga/private/**/*.entry"))
