@@ -58,7 +58,11 @@ class Past:
         tick: Tick,
         only: Collection[str] | None = None,
     ) -> None:
-        """``commits`` are the latest ones, newest first. It follows their paths, or ``only``."""
+        """``commits`` are the latest ones, newest first.
+
+        An undo follows all their paths, and whoever just looks names ``only`` some.
+        """
+        self._undoes = only is None
         self._backend = backend
         self._tick = tick
         #: The latest thing that was done to each path.
@@ -139,6 +143,8 @@ class Past:
             return self._has_tails(trace)
         if now.kind is Kind.LINK or (now.size == left.size and now.sha256 and left.sha256):
             return now.sha256 == left.sha256
+        if self._undoes and left.sha256 is None and trace is self.latest[trace.path]:
+            return True  # The backend compares the sample, and need not download the file for it.
         with self._open(trace.path, source) as file:
             if left.sha256 is not None:
                 return measure(_span(file, 0, left.size)).sha256 == left.sha256

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.content import CHUNK, chunks
 from saga_overlay._changes.spelling import Fold
-from saga_overlay._model.errors import ConflictError, link_in_path
+from saga_overlay._model.errors import ConflictError, ConflictReason, link_in_path
 from saga_overlay._model.paths import ancestors, with_ancestors
 from saga_overlay._private.records import Record, Records, above
 from saga_overlay.backend import (
@@ -146,7 +146,9 @@ class DraftView(Readable):
             if (kind := self.inspect([path], digest=False)[path].kind) is not Kind.FILE:
                 return kind
             return self._store.open(path)
-        return self.inspect([path], digest=False)[path].kind
+        if (kind := self.inspect([path], digest=False)[path].kind) is Kind.FILE:
+            raise ConflictError(ConflictReason.DRIFT, [path])  # It has appeared since.
+        return kind
 
     def _leaves(
         self, paths: Collection[str], look: _Inspect

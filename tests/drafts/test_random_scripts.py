@@ -108,6 +108,12 @@ def test_without_directories(tmp_path, kind, seed):
         for calls in script(random.Random(seed), links=False):
             if attempt(draft, calls):
                 assert attempt(plain, calls), calls
+            elif attempt(plain, calls):
+                # A bucket can have both "g" and "g/h". A draft, like a disk, cannot.
+                paths = {*one.files(), *two.files(), *draft.list()}
+                paths |= {name for _, given, _ in calls for name in given if isinstance(name, str)}
+                assert any(name.startswith(f"{top}/") for name in paths for top in paths), calls
+                return
             assert seen(draft) == seen(plain), calls
         assert two.files() == START
         draft.commit()

@@ -1,5 +1,6 @@
 """Several workers on one draft, and whoever ends it."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -9,6 +10,8 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
+from saga_overlay_backends.local import LocalBackend
+from tests.support.faults import BackendCalls
 from tests.support.processes import start, was_killed
 from tests.support.users import ANN, BOB, STRANGER, TEAM, own, reachable_root
 
@@ -134,3 +137,21 @@ def test_a_private_file_stays_private_in_a_draft_and_in_a_key():
             own(root / name, ANN.id, TEAM, 0o600)
         ANN.run(work)
         assert (STRANGER.finds("hush", root), len(ANN.finds("hush", root))) == ([], 6)
+
+
+def test_a_file_that_appears_while_it_is_opened_is_not_taken_for_missing(disk):
+    hooks = BackendCalls()
+    with (
+        contextlib.closing(LocalBackend(disk.root)) as backend,
+        sync.open_store(hooks.wrap(backend)) as store,
+        store.draft("d").transaction() as tx,
+    ):
+
+        def appear(name, args, proceed):
+            found = proceed()
+            if (name, args[:1]) == ("open", ("a",)) and not disk.files():
+                disk.fill({"a": b"a"})
+            return found
+
+        with hooks.hooked(appear):
+            assert tx.read("a") == b"a"

@@ -23,6 +23,8 @@ def changed(draft, files, verb, path, data):
     if verb == "append":
         old = old or Drafted(b"", appends=True)
         return draft | {path: old._replace(data=(old.data or b"") + data)}
+    if verb == "delete" and shown(draft, files, path) is None:
+        return draft
     base = files.get(path) if old is None or old.appends else old.base
     return draft | {path: Drafted(data, base)}
 
