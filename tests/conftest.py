@@ -7,6 +7,7 @@ import pytest
 from tests.services.proxy import Proxy
 from tests.support.faults import SystemCalls
 from tests.support.mounts import Mounts
+from tests.support.places import Place
 from tests.support.storages import make_storage
 from tests.support.trees import Disk
 
@@ -45,6 +46,11 @@ def disk(tmp_path):
 @pytest.fixture(params=["local", "memory", "seaweedfs", "sftp"])
 def storage(request, tmp_path):
     return make_storage(request.param, tmp_path)
+
+
+@pytest.fixture(params=["local", "seaweedfs"])
+def place(request, tmp_path):
+    return Place(make_storage(request.param, tmp_path))
 
 
 @pytest.fixture

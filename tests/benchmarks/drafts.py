@@ -66,12 +66,14 @@ def on_disk(folder):
 
 
 def memory(folder, mib):
-    """Half is in one file, and half in files that are small enough to be in their records."""
+    """1,000 files are small enough to be in their records, and the rest is in 10 large ones."""
     with sync.open_store(folder / f"memory-{mib}", durable=False) as store:
-        with (draft := store.draft("d")).transaction() as tx, tx.open("large", "wb") as file:
-            for _ in range(mib // 2):
-                file.write(os.urandom(MIB))
-        write(draft, mib * 8, 64 << 10).commit()
+        with (draft := store.draft("d")).transaction() as tx:
+            for number in range(10):
+                with tx.open(f"large{number}", "wb") as file:
+                    for _ in range(mib // 10):
+                        file.write(os.urandom(MIB))
+        write(draft, FILES, 64 << 10).commit()
     print(own_peak_mib())
 
 
@@ -83,13 +85,13 @@ def in_a_bucket(server):
 
     bucket = Bucket(server)
     with Proxy(bucket.port) as proxy, bucket.open(proxy) as store:
-        for what in ("new", "replaced"):
+        # Whatever replaces a file also reads it, for its backup.
+        for what, each in (("new", 2), ("replaced", 3)):
             log = requests(write(store.draft("d"), FILES).commit)
-            yield f"requests a file to commit 1,000 {what} files", round(len(log) / FILES, 2), 2
-        for what in ("replaced", "replaced again"):
-            log = requests(write(store.draft("d"), 8, 4 * MIB).commit)
-            passed = sum(request.sent + request.received for request in log) / (32 * MIB)
-            yield f"share of 8 files of 4 MiB, {what}, through the client", passed, 0.05
+            yield f"requests to commit 1,000 {what} files", len(log), each * FILES + 40
+        log = requests(write(store.draft("d"), 8, 4 * MIB).commit)
+        passed = sum(request.sent + request.received for request in log) / (32 * MIB)
+        yield "share of 8 files of 4 MiB that passes through the client", passed, 0.05
         yield from one_change(store, 15)
 
 

@@ -33,3 +33,24 @@ def test_a_move_in_a_bucket():
     arrives, leaves = batch.operations
     assert (arrives.after.moved, leaves.before.moved) == (leaves.path, arrives.path)
     assert Memo.of(arrives).source == Memo.of(leaves).base is not None
+
+
+def test_a_draft_keys_and_a_rewind(tmp_path):
+    sample = json.loads((FOLDER / "drafts.json").read_text())
+    ids, files = sample["ids"], {path: text.encode() for path, text in sample["files"].items()}
+    with sync.open_store(plant(tmp_path, files)) as store:
+        undone = [(commit.id, commit.undone_by) for commit in store.history()]
+        assert undone[1:] == [(ids["second"], ids["rewind"]), (ids["first"], ids["rewind"])]
+        [draft] = store.drafts()
+        assert store.run(print, key="store key") == {"rows": 2}
+        assert (draft.name, draft.run(print, key="draft key")) == ("review", 7)
+        draft.commit()
+    assert planted(tmp_path) == {
+        "a": b"drafted",
+        "blob": b"content that is in a blob",
+        "d/moved": b"moves",
+        "empty": None,
+        "link": "a",
+        "log": b"one\ntwo\n",
+    }
+    assert (tmp_path / "a").stat().st_mode & 0o777 == 0o755

@@ -1,13 +1,10 @@
-import pytest
+"""A store on disk or on S3 that several processes can open."""
 
 from saga_overlay import sync
-from tests.support.storages import make_storage
 from tests.support.trees import Disk
 
 
 class Place:
-    """A store on disk or on S3 that several processes can open."""
-
     def __init__(self, storage):
         self.storage, self.fill, self.files = storage, storage.fill, storage.files
         self.is_disk = isinstance(storage, Disk)
@@ -23,8 +20,3 @@ class Place:
         if not self.is_disk:
             return self.storage.state("private")
         return [str(p) for p in self.target.glob(".saga/private/**/*") if p.is_file()]
-
-
-@pytest.fixture(params=["local", "seaweedfs"])
-def place(request, tmp_path):
-    return Place(make_storage(request.param, tmp_path))

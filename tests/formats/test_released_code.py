@@ -1,0 +1,85 @@
+"""The code that wrote format 1 meets a store of today's. It is taken from this repository."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.mounts import lacking
+from tests.support.processes import die, start, was_killed
+from tests.support.trees import fill
+
+RELEASE = "1e5b0e9"
+OLD = {"a": b"old", "log": b"one\n"}
+LARGE = b"large\n" * 20_000
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Runs its command line."""
+    folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", RELEASE]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
+    if done.returncode:
+        lacking(f"a git checkout that has the commit {RELEASE}")
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+
+    def run(*words):
+        path = {"PYTHONPATH": os.pathsep.join([str(folder), str(folder / "backends")])}
+        command = [sys.executable, "-m", "saga_overlay", *map(str, words)]
+        return subprocess.run(
+            command, cwd=folder, env=os.environ | path, capture_output=True, text=True
+        )
+
+    assert "No such command" in run("rewind").stderr
+    return run
+
+
+def prepare(place):
+    place.fill(OLD)
+    with place.open() as store:
+        store.run(lambda tx: tx.write("a", "new"), key="k", undoable=True)
+        store.draft("d").run(lambda tx: (tx.write("large", LARGE), tx.append("log", "two\n")))
+        return store.history()[0].id
+
+
+def check_all_is_there(place, id):
+    with place.open() as store:
+        store.recover()
+        store.run(lambda tx: 1 / 0, key="k")
+        store.draft("d", create=False).commit()
+        store.undo(id)
+    assert place.files() == OLD | {"large": LARGE, "log": b"one\ntwo\n"}
+
+
+@pytest.mark.slow
+def test_it_is_refused_by_a_crashed_commit_of_a_draft(released, place, tmp_path):
+    def crash():
+        with place.open() as store, store.transaction() as tx:
+            tx.apply_draft(store.draft("d"))
+            tx.publish()
+            die()
+
+    id = prepare(place)
+    assert was_killed(start(crash))
+    files, source = place.files(), fill(tmp_path / "source", {"log": b"theirs"})
+    for words in (["recover"], ["recover", "--restore"], ["apply", source], ["undo", "--id", id]):
+        done = released(*words, place.target, *place.flags)
+        assert done.returncode != 0
+        assert "format" in done.stdout + done.stderr, words
+    released("gc", place.target, "--older-than=0s", "--keep-last=1", *place.flags)
+    assert place.files() == files
+    check_all_is_there(place, id)
+
+
+@pytest.mark.slow
+def test_its_cleaning_leaves_drafts_keys_and_history_alone(released, place):
+    id = prepare(place)
+    for words in (["recover"], ["gc", "--older-than=0s", "--keep-last=1"]):
+        assert released(*words, place.target, *place.flags).returncode == 0
+    assert released("undo", place.target, "--id", id, *place.flags).returncode != 0
+    check_all_is_there(place, id)
