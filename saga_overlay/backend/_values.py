@@ -179,7 +179,7 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
         elif self.readers is not None and self.restricts:
             own_group = group is None or (group >= 0 and self.group in (None, group))
             denied = 0o007 if self.readers & 0o040 and own_group else 0o077
-            if self.like is None:
+            if self.like is None or self.copy_of:
                 mode &= ~denied
             elif mode & denied & reach & 0o044:
                 raise InvalidInputError(

@@ -113,13 +113,15 @@ def test_an_artifact_in_a_copy_repairs_the_copy(disk, tmp_path):
 def test_the_manual_shows_each_command_with_its_flags():
     synopsis = (Path(__file__).parents[2] / "docs/cli.md").read_text().split("```")[1]
     shown = {
-        usage.split()[0]: set(re.findall(r"(?<![\w-])-[\w-]+", usage))
+        re.match("[a-z ]+", usage)[0].strip(): set(re.findall(r"(?<![\w-])-[\w-]+", usage))
         for usage in synopsis.split("\nsaga-overlay ")[1:-1]
     }
+    commands = dict(typer.main.get_command(app).commands)
+    commands |= {f"draft {name}": own for name, own in commands.pop("draft").commands.items()}
     assert shown == {
         name: {p.opts[0] for p in command.params if p.opts[0].startswith("-")}
         - {"--json", "--storage-option"}
-        for name, command in typer.main.get_command(app).commands.items()
+        for name, command in commands.items()
     }
 
 

@@ -231,3 +231,10 @@ def test_a_read_only_store_reviews_and_changes_nothing(place):
         for refused in (draft.commit, draft.drop, lambda: store.draft("new")):
             with pytest.raises(so.UnsupportedError, match="read-only"):
                 refused()
+
+
+def test_a_drafted_file_can_be_made_private(storage, draft):
+    draft.run(lambda tx: tx.write("new", "open"))
+    draft.run(lambda tx: tx.write("new", "closed", mode=0o600))
+    draft.commit()
+    assert storage.files()["new"] == b"closed"

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.mounts import lacking
 from tests.support.processes import die, start, was_killed
 from tests.support.trees import fill
 
@@ -24,7 +23,7 @@ def released(tmp_path_factory):
     folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", RELEASE]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
     if done.returncode:
-        lacking(f"a git checkout that has the commit {RELEASE}")
+        pytest.skip(f"needs a git checkout whose history reaches the commit {RELEASE}")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
 
