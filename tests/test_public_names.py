@@ -91,7 +91,8 @@ def describe():
                 if inspect.isclass(thing) and not in_the_contract:
                     yield from (f"{module}.{name}.{member}" for member in members(thing))
     program = typer.main.get_command(app)
-    for name, command in {"": program, **program.commands}.items():
+    drafts = {f"draft {name}": own for name, own in program.commands["draft"].commands.items()}
+    for name, command in {"": program, **program.commands, **drafts}.items():
         yield from (
             " ".join(filter(None, ["saga-overlay", name, flag]))
             for p in command.params
