@@ -103,6 +103,7 @@ def test_a_link_that_is_swapped_in_leads_nowhere(disk, store, tmp_path):
         ("large", LARGE, lambda file: file.write_bytes(LARGE.upper())),
         ("large", LARGE, lambda file: file.write_bytes(LARGE[:-1])),
         ("large", LARGE, lambda file: file.unlink()),
+        ("small", b'"small"', lambda f: f.write_bytes(f.read_bytes().replace(b'll"', b'sh"'))),
     ],
 )
 def test_a_damaged_file_is_never_committed_and_can_be_discarded(disk, draft, path, text, damage):

@@ -238,3 +238,32 @@ def test_a_drafted_file_can_be_made_private(storage, draft):
     draft.run(lambda tx: tx.write("new", "closed", mode=0o600))
     draft.commit()
     assert storage.files()["new"] == b"closed"
+
+
+def test_gc_spares_a_draft_whose_commit_may_yet_roll_back(store, draft):
+    before = draft.diff()
+    with store.transaction() as tx:
+        tx.apply_draft(draft)
+        tx.publish()
+        store.gc(older_than=0)
+        tx.rollback()
+    assert draft.diff() == before
+
+
+@pytest.mark.parametrize("where", ["store", "draft"])
+def test_a_change_after_apply_draft_is_not_lost(store, draft, where):
+    target = {"store": store, "draft": draft}[where]
+    with pytest.raises(so.ConflictError), store.transaction() as tx:
+        tx.apply_draft(draft)
+        target.run(lambda other: other.write("a", "later"))
+    assert target.read("a") == b"later"
+
+
+def test_a_moved_file_stays_private_when_its_original_has_gone(disk):
+    disk.fill({"secret": b"hush"})
+    (disk.root / "secret").chmod(0o600)
+    with sync.open_store(disk.root) as store:
+        (draft := store.draft("d")).run(lambda tx: tx.move("secret", "moved"))
+        (disk.root / "secret").unlink()
+        draft.commit(force=True)
+    assert (disk.root / "moved").stat().st_mode & 0o777 == 0o600

@@ -155,3 +155,15 @@ def test_a_file_that_appears_while_it_is_opened_is_not_taken_for_missing(disk):
 
         with hooks.hooked(appear):
             assert tx.read("a") == b"a"
+
+
+def test_a_commit_waits_for_a_worker_who_has_published(disk):
+    with sync.open_store(disk.root) as store:
+        (draft := store.draft("d")).run(lambda tx: tx.write("a", "a"))
+        with draft.transaction() as worker:
+            worker.write("b", "b")
+            worker.publish()
+            with pytest.raises(so.ConflictError) as caught:
+                store.run(lambda tx: tx.apply_draft(draft, ["a"]), wait_timeout=0.05, retries=0)
+        assert caught.value.reason is so.ConflictReason.BUSY
+        assert [change.path for change in draft.commit().changes] == ["a", "b"]
