@@ -116,7 +116,7 @@ async def replay(calls: Sequence[Call], view: View) -> Sequence[Call]:
         except (OSError, UnicodeError, RefusalError, MismatchError):
             same = False
         if not same:
-            detail = "another writer has changed it meanwhile"
+            detail = "another writer has changed it meanwhile; read it again"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, call.operation.paths, detail)
     return calls
 

@@ -49,6 +49,8 @@ def check_paths(paths: object) -> list[str] | None:
     given = list(paths) if isinstance(paths, Iterable) and several else [paths]
     if not given:
         raise InvalidInputError("the list of paths is empty; name one, or pass none for all")
+    if "" in given:
+        raise InvalidInputError("one of the paths is empty; name a file, or '.' for all")
     return sorted(set(map(check_prefix, given)))
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias, final
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeAlias, TypeVar, final
+
+import anyio
 
 from saga_overlay._api.base_store import WAIT, BaseStore
 from saga_overlay._api.checks import check_paths
+from saga_overlay._api.retries import Retries
 from saga_overlay._api.transaction import Transaction
 from saga_overlay._changes.deltas import Delta
 from saga_overlay._changes.git_diff import diff_text
-from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.results import Change, Commit, OnEvent
 from saga_overlay._private import heads, reviewing
@@ -20,6 +23,7 @@ from saga_overlay._private.records import Records
 from saga_overlay._private.selection import Selection
 from saga_overlay.backend import Tick
 
+_T = TypeVar("_T")
 _Changes: TypeAlias = list[Change]
 
 
@@ -87,13 +91,7 @@ class Draft(BaseStore):
             await application.stage(tx._gate.check)
             return tx
 
-        tx = await self._store().run(
-            work,
-            label=label,
-            undoable=undoable or force,
-            wait_timeout=wait_timeout,
-            on_event=on_event,
-        )
+        tx = await self._run(work, wait_timeout, label, undoable or force, on_event)
         assert tx.result is not None
         return tx.result
 
@@ -105,7 +103,7 @@ class Draft(BaseStore):
         async def work(tx: Transaction) -> None:
             (await self._select(tx, chosen, discarding=True)).stage_removal()
 
-        await self._store().run(work, wait_timeout=wait_timeout)
+        await self._run(work, wait_timeout)
 
     async def drop(self, *, wait_timeout: float = 60.0) -> None:
         """Forget the whole draft. A worker who comes later gets ``NotFoundError``."""
@@ -115,16 +113,37 @@ class Draft(BaseStore):
             await tx._coordinator.locks.reserve({tx._branch: folder.whole()}, briefly=False)
             await heads.stage_drop(tx._private(), folder)
 
-        await self._store().run(work, wait_timeout=wait_timeout)
+        await self._run(work, wait_timeout)
 
     @property
     def _records(self) -> Records:
         assert self._context.draft is not None
         return self._context.draft
 
-    def _store(self) -> BaseStore:
+    async def _run(
+        self,
+        work: Callable[[Transaction], Awaitable[_T]],
+        wait_timeout: float,
+        label: str | None = None,
+        undoable: bool = False,
+        on_event: OnEvent = None,
+    ) -> _T:
+        """As the store's ``run``, but a wait that has timed out is not tried again."""
         self._check("change a draft")
-        return self._derived(BaseStore, dataclasses.replace(self._context, draft=None))
+        store = self._derived(BaseStore, dataclasses.replace(self._context, draft=None))
+        attempts = Retries(10)
+        while True:
+            began = anyio.current_time()
+            try:
+                async with store.transaction(
+                    label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
+                ) as tx:
+                    return await work(tx)
+            except ConflictError as error:
+                waited = anyio.current_time() - began
+                if error.reason is ConflictReason.BUSY and waited >= wait_timeout:
+                    raise
+                await anyio.sleep(attempts.pause_after(error))
 
     async def _select(
         self, tx: Transaction, paths: Sequence[str] | None, *, discarding: bool

@@ -11,6 +11,7 @@ from saga_overlay._model.errors import needs_recovery
 from saga_overlay._private import keys
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._recovery.callbacks import to_json
+from saga_overlay.backend import Entry
 
 
 class Once:
@@ -44,7 +45,12 @@ class Once:
             return result
         text = to_json(result, "the result of a run with a key")
         async with tx._gate:
-            keys.stage(
-                tx._private(), keys.entry_of(self._key, tx._branch.context.folder), self._key, text
-            )
+            name = keys.entry_of(self._key, tx._branch.context.folder)
+            quoted = {} if result is None else _files_read(tx)
+            keys.stage(tx._private(), name, self._key, text, quoted)
         return json.loads(text)
+
+
+def _files_read(tx: Transaction) -> dict[str, Entry]:
+    seen = (item for b in tx._coordinator.branches for item in b.changes.reads.contents.items())
+    return dict(seen)

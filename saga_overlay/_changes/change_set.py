@@ -242,7 +242,7 @@ class ChangeSet:
         absent = isinstance(expected, Absent)
         if not (entry.kind is Kind.MISSING if absent else entry.sha256 == expected):
             found = entry.sha256 or entry.kind.value
-            detail = f"expected {'no file' if absent else expected}, found {found}"
+            detail = f"expected {'no file' if absent else expected}, found {found}; read it again"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
         self.reads.expected.add(path)
         return entry.kind
@@ -367,5 +367,5 @@ class _NoSlots:
     def open_slot(self, slot: int) -> NoReturn:
         raise AssertionError("this change set has no slots")
 
-    def copy_to_slots(self, sizes: Mapping[str, int]) -> dict[str, int]:
+    def copy_to_slots(self, entries: Mapping[str, Entry]) -> dict[str, int]:
         return {}

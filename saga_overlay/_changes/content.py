@@ -77,7 +77,7 @@ class Slots(Protocol):
 
     def create_slot(self, path: str) -> tuple[int, BinaryIO]: ...
     def open_slot(self, slot: int) -> BinaryIO: ...
-    def copy_to_slots(self, sizes: Mapping[str, int]) -> dict[str, int]:
+    def copy_to_slots(self, entries: Mapping[str, Entry]) -> dict[str, int]:
         """Slots that stand for those private entries which the storage can copy by itself."""
 
 

@@ -13,6 +13,8 @@ class Reads:
     def __init__(self) -> None:
         #: An entry without a digest says only that the changes rely on its kind.
         self.entries: dict[str, Entry] = {}
+        #: The files whose content it has seen, also those that it has changed since.
+        self.contents: dict[str, Entry] = {}
         #: The files that were found below each prefix, by what the listing passed over.
         self.listings: dict[str, dict[Skip | None, set[str]]] = {}
         #: Paths that the user gave an ``expect=`` for.
@@ -38,6 +40,8 @@ class Reads:
             raise self.conflict([path])
         if first is None or first.sha256 is None:
             self.entries[path] = entry
+            if entry.kind is Kind.FILE and entry.sha256:
+                self.contents[path] = entry
 
     def listed(self, prefix: str, skip: Skip | None, found: Mapping[str, Kind]) -> None:
         self.recent.add(prefix)

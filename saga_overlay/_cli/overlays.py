@@ -114,12 +114,13 @@ def apply(
         async with opening as parts:
             run.stores = [store for _, store in parts]
             names = list(map(shown, targets))
-            undoable = not no_history and draft is None
+            drafted = next(filter(None, (store._open_draft() for _, store in parts)), None)
+            undoable, name = not (no_history or drafted), drafted.name if drafted else None
             locations = [store.location for _, store in parts]
 
             def report(commit: so.Commit) -> Report:
                 return overlay_reports.applied(
-                    commit, names, locations, undoable=undoable, draft=draft
+                    commit, names, locations, undoable=undoable, draft=name
                 )
 
             commit = await commit_layouts(

@@ -30,7 +30,7 @@ from saga_overlay._protocol.records import Batch, Claim, Detached, Record, Resum
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.branch_resolver import BranchResolver, release
 from saga_overlay._recovery.recovering_base import RecoveringBase
-from saga_overlay.backend import Journal, Operation, Session, Staging, Verdict
+from saga_overlay.backend import Entry, Journal, Operation, Session, Staging, Verdict
 
 # Room for the backend's framing of a record, and at the end for the records of a rollback.
 _RECORD_OVERHEAD = 256
@@ -259,9 +259,9 @@ class Branch:
         with self.lock:
             return self._session().open_slot(slot)
 
-    def copy_to_slots(self, sizes: Mapping[str, int]) -> dict[str, int]:
+    def copy_to_slots(self, entries: Mapping[str, Entry]) -> dict[str, int]:
         with self.lock:
-            sources = {next(self._slots): source for source in sizes.items()}
+            sources = {next(self._slots): source for source in entries.items()}
             return {sources[slot][0]: slot for slot in self._session().copy_to_slots(sources)}
 
     def _validate(self, changes: ChangeSet, *, everything: bool) -> Validated:

@@ -12,7 +12,7 @@ from saga_overlay.backend import LEAVES, Backend, Tick
 
 def read_before(backend: Backend, path: str, id: str, tick: Tick) -> bytes:
     history = History(backend)
-    commits = list(map(Done, history.since(id)))
+    commits = list(map(Done, entries := history.since(id)))
     past = Past(backend, commits, tick, only=[path])
     for done in commits:
         past.step_over(done)
@@ -21,7 +21,13 @@ def read_before(backend: Backend, path: str, id: str, tick: Tick) -> bytes:
     if is_sure and path not in commits[-1].traces:
         # Nothing tells whether an outside edit since the commit before came before this one.
         earlier = (Done(entry).traces.get(path) for entry in history.before(id))
-        is_sure = (trace := next(filter(None, earlier), None)) is None or past.is_as_left(trace)
+        if trace := next(filter(None, earlier), None):
+            is_sure = past.is_as_left(trace)
+        else:
+            # The history knows it only later, or not at all, so its time is all there is to go by.
+            found = [done.traces[path] for done in commits if path in done.traces]
+            oldest = found[-1].operations[0].before if found else past.present[path]
+            is_sure = (backend.modified(oldest) or 0) <= entries[-1].note.time
     if not is_sure:
         detail = f"it changed outside the history, so what it was before {id} is not known"
         raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)

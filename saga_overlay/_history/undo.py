@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.staged import StagedFile
 from saga_overlay._history.history import History
-from saga_overlay._history.past import Done, Past, is_lost
+from saga_overlay._history.past import Done, Past, Source, is_lost
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
@@ -24,7 +24,7 @@ from saga_overlay._recovery import journals
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._runtime.interrupts import io, look
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import LEAVES, Action, Backend, Kind
+from saga_overlay.backend import LEAVES, MISSING, Action, Backend, Kind
 
 
 async def find_entry(
@@ -91,6 +91,7 @@ class _Undo:
 
     def stage(self, id: str) -> None:
         past, changes, staged = self.past, self.changes, self.changes.staged
+        self._forget_buried()
         emptied = self._emptied()
         in_the_way = [
             path
@@ -121,6 +122,17 @@ class _Undo:
         for path in self.monitor.each(Phase.STAGING, past.latest, len(past.latest)):
             if replaced.isdisjoint(ancestors(path)):
                 self._restore(path, path in emptied)
+
+    def _forget_buried(self) -> None:
+        """What goes back to below a file was put there outside the history, after that had gone."""
+        sources = self.past.sources
+        leaves = {path for path, source in sources.items() if source.entry.kind in LEAVES}
+        for path, source in (
+            sources.items() if self.changes.backend.capabilities.directories else ()
+        ):
+            if source.entry.kind is not Kind.MISSING and (over := leaves & {*ancestors(path)}):
+                self.past.broken |= over
+                sources[path] = Source(MISSING)
 
     def _restore(self, path: str, emptied: bool) -> None:
         staged, source, now = self.changes.staged, self.past.sources[path], self.past.present[path]

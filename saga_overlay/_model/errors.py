@@ -111,6 +111,8 @@ class ConflictError(SagaError):
         self.reason = reason
         self.paths = tuple(sorted(paths))
         advice, self.retryable = _CONFLICTS[reason]
+        if detail and reason is ConflictReason.FAILED_EXPECTATION:
+            advice, detail = detail, ""  # What helps depends on what was expected.
         super().__init__(f"{name_paths(self.paths)}: {advice}" + (f" ({detail})" if detail else ""))
 
 

@@ -189,7 +189,7 @@ class Application:
             for part in self._parts[path]:
                 staged.append(path, part)
             if self._now[path] == MISSING and (file := staged.files[path]):
-                staged.put(path, replace(file, readers=record.readers, group=record.group))
+                staged.put(path, replace(file, readers=self._readers(record), group=record.group))
         elif record.action == "write":
             staged.put(
                 path, functools.reduce(StagedFile.plus, self._parts[path], self._empty(record))
@@ -207,11 +207,19 @@ class Application:
             like=like,
             mode=mode,
             executable=executable,
-            readers=record.readers,
+            readers=self._readers(record),
             group=record.group,
             force=record.force or self._force,
             displaces=True,
         )
+
+    def _readers(self, record: Record) -> int | None:
+        """If what kept others from its content has gone, the new file must do that itself."""
+        guard = record.closed_by
+        if guard is None or record.like or self._now[record.path].kind is Kind.FILE:
+            return record.readers
+        is_guarded = guard != record.path and self._now.get(guard, MISSING).kind is Kind.DIRECTORY
+        return record.readers if is_guarded else 0o600
 
 
 def _is_same(then: Entry, now: Entry) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import directory_mode
 from saga_overlay._changes.staged import Blob, Part, StagedFile
+from saga_overlay._model.paths import ancestors
 from saga_overlay._private import entries
 from saga_overlay._private.records import INLINE_BYTES, Piece, Record
 from saga_overlay._private.view import DraftView
@@ -31,6 +33,8 @@ class Folding:
         self._folder = view.records.folder
         self._old: dict[str, Record] = {}
         self._new: dict[str, Record] = {}
+        self._moved = {file.like for path, file in files.items() if file and file.like != path}
+        self._directory_mode = functools.cache(functools.partial(directory_mode, view))
 
     def stage(self, plan: Sequence[Staging]) -> None:
         named = [name for item in plan for name in (item.operation.path, item.like) if name]
@@ -69,6 +73,7 @@ class Folding:
             format=FORMAT,
             path=record.path,
             base=self._base(record.path),
+            moved=record.moved or record.path in self._moved,
             removes_directory=record.removes_directory,
         )
 
@@ -82,7 +87,7 @@ class Folding:
             like, mode = source.makes_directory, mode or source.directory_mode
         if like != record.path and mode is None:
             # In case that the original has gone by the time this is committed.
-            mode = directory_mode(self._view, like)
+            mode = self._directory_mode(like)
         return replace(record, makes_directory=like, directory_mode=mode)
 
     def _written(self, record: Record, item: Staging) -> tuple[Record, bytes]:
@@ -118,12 +123,18 @@ class Folding:
             action="append" if appends else "write",
             like=like,
             origin=origin if like else MISSING,
+            closed_by=record.closed_by or self._closed_by(record.path),
             mode=item.mode or model.mode,
             executable=item.executable if wishes else model.executable,
             readers=readers.readers,
             group=readers.group,
             force=item.force or model.force or record.action == "delete",
         )
+
+    def _closed_by(self, path: str) -> str | None:
+        modes = {path: self._found[path].mode}
+        modes |= {parent: self._directory_mode(parent) for parent in ancestors(path) if parent}
+        return next((name for name, mode in modes.items() if mode and not mode & 0o005), None)
 
     def _extended(self, record: Record, tail: bytes, part: Part) -> tuple[Record, bytes]:
         pieces = [piece for piece in record.pieces if piece.blob is not None]
@@ -154,11 +165,20 @@ class Folding:
         staged.obsolete += [self._folder.blob(blob) for blob in unused if blob]
 
     def _put(self, name: str, part: Part, record: Record) -> None:
+        """It is as closed as its file, also by directories that so far only the draft has."""
+        path, readers = record.path, record.readers if record.mode is None else record.mode
+        originals = [path] if record.like is None else [path, record.like]
+        for parent in ancestors(path):
+            if (made := self._new.get(parent) or self._old.get(parent)) and made.makes_directory:
+                if made.makes_directory != parent:
+                    originals.append(made.makes_directory + path[len(parent) :])
+                if made.directory_mode is not None:
+                    readers = made.directory_mode & (0o777 if readers is None else readers)
         file = StagedFile(
             chain=(part, None),
-            readers=record.readers if record.mode is None else record.mode,
+            readers=readers,
             group=record.group,
             force=True,
-            copy_of=(record.path,) if record.like is None else (record.path, record.like),
+            copy_of=tuple(originals),
         )
         self._private.staged.put(name, file)

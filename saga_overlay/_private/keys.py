@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Mapping
 from typing import Final
-
-import msgspec
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.staged import StagedFile
@@ -15,7 +16,7 @@ from saga_overlay._private.folder import Folder
 from saga_overlay._protocol.records import FORMAT
 from saga_overlay._recovery import journals
 from saga_overlay._runtime.monitor import logger
-from saga_overlay.backend import Backend, Kind
+from saga_overlay.backend import Backend, Entry, Kind
 
 _KEYS: Final = f"{PRIVATE}/keys"
 
@@ -24,7 +25,8 @@ class Key(entries.Header, frozen=True, kw_only=True):
     key: str
     #: Microseconds since the epoch.
     time: int
-    result: msgspec.Raw
+    #: JSON text. Nested as it is, it could have what this parser refuses, such as half an emoji.
+    result: str
 
 
 def entry_of(key: str, draft: Folder | None) -> str:
@@ -50,12 +52,17 @@ async def recall(private: ChangeSet, backend: Backend, name: str, key: str) -> s
         return None
     if (entry := entries.decode(found[name], Key, damaged)[0]).key != key:
         raise damaged("its entry is that of another key")
-    return bytes(entry.result).decode(errors="replace")
+    return entry.result
 
 
-def stage(private: ChangeSet, name: str, key: str, result: str) -> None:
-    entry = Key(format=FORMAT, key=key, time=journals.now(), result=msgspec.Raw(result))
-    private.staged.put(name, StagedFile(chain=(entries.encode(entry), None)))
+def stage(
+    private: ChangeSet, name: str, key: str, result: str, quoted: Mapping[str, Entry]
+) -> None:
+    """The result may have content of the files in ``quoted``, so it is as closed as they are."""
+    data = entries.encode(Key(format=FORMAT, key=key, time=journals.now(), result=result))
+    modes = [entry.mode for entry in quoted.values() if entry.mode is not None]
+    readers = functools.reduce(operator.and_, modes) if modes else None
+    private.staged.put(name, StagedFile(chain=(data, None), readers=readers, copy_of=tuple(quoted)))
 
 
 def names(backend: Backend) -> list[str]:
@@ -78,7 +85,17 @@ async def stage_forgetting(
             if not older_than or (now - entry.time) / 1e6 >= older_than:
                 old[name] = entry.key
 
-    seen = await private.base.look(among, lambda: entries.fetch(backend, among, take))
+    def fetch(some: list[str]) -> dict[str, Entry]:
+        """It passes over those that are closed to this user."""
+        try:
+            return entries.fetch(backend, some, take)
+        except StorageError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+        half = len(some) // 2
+        return fetch(some[:half]) | fetch(some[half:]) if half else {}
+
+    seen = await private.base.look(among, lambda: fetch(among))
     for name in old:
         private.reads.saw(name, seen[name])
         private.staged.put(name, None)

@@ -43,6 +43,10 @@ class Record(entries.Header, frozen=True, kw_only=True, omit_defaults=True):
     #: The stored file that it was moved from, and what that was then.
     like: str | None = None
     origin: Entry = MISSING
+    #: The stored file at this path was moved, so another record may be all that is left of it.
+    moved: bool = False
+    #: The stored file, or directory above it, that kept others out when this was drafted.
+    closed_by: str | None = None
     #: As in :class:`Staging`.
     mode: _Mode | None = None
     executable: bool | None = None
@@ -86,7 +90,8 @@ class Record(entries.Header, frozen=True, kw_only=True, omit_defaults=True):
 def decode(folder: Folder, data: bytes) -> tuple[Record, bytes]:
     """What is read back is untrusted, and is checked like a user's input."""
     record, tail = entries.decode(data, Record, folder.damaged)
-    named = [name for name in (record.like, record.makes_directory) if name is not None]
+    others = record.like, record.makes_directory, record.closed_by
+    named = [name for name in others if name is not None]
     if (
         not all(map(is_valid, [record.path, *named]))
         or (record.action == "link") != (record.link is not None and is_link_target(record.link))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import posixpath
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -13,13 +14,13 @@ from saga_overlay._changes.deltas import Delta, Version, stored_version
 from saga_overlay._history.captures import Capture, Captured
 from saga_overlay._history.snapshot import committed
 from saga_overlay._model.errors import ConflictError, ConflictReason
-from saga_overlay._model.paths import ancestors, as_given, is_within
+from saga_overlay._model.paths import ancestors, as_given, is_within, with_ancestors
 from saga_overlay._private import heads
 from saga_overlay._private.records import Record, Records, above, decode
 from saga_overlay._private.selection import not_drafted
 from saga_overlay._runtime.interrupts import io, look
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import MISSING, Entry, Kind, Tick
+from saga_overlay.backend import MISSING, Backend, Entry, Kind, Tick
 
 _T = TypeVar("_T")
 
@@ -82,13 +83,28 @@ async def review(
                 if digests
                 else backend.bases(names, monitor.tick)
             )
-        deltas = (draft.delta(draft.records[path], stored[path]) for path in names)
+            deltas = [draft.delta(draft.records[path], stored[path]) for path in names]
+            deltas += _displaced(backend, records, stored, monitor.tick)
+        deltas.sort(key=lambda delta: delta.path)
         return show([delta for delta in deltas if delta.old or delta.new], monitor.tick)
 
     def work(draft: _Committed) -> Awaitable[_T]:
         return look(lambda: compare(draft), on_interrupt=monitor.stop, at=backend.location)
 
-    return await _with_one_state(source, work, timeout)
+    parents = [fold(path).rpartition("/")[0] for path in paths or [""]]
+    return await _with_one_state(source, posixpath.commonpath(parents), work, timeout)
+
+
+def _displaced(
+    backend: Backend, records: Sequence[Record], stored: Mapping[str, Entry], tick: Tick
+) -> list[Delta]:
+    """The files that the store has since put in the draft's way. A forced commit deletes them."""
+    names = with_ancestors(record.path for record in records if record.is_there)
+    for record in records:
+        if record.is_leaf and stored[record.path].kind is Kind.DIRECTORY:
+            names.update(backend.scan(record.path))
+    found = backend.inspect(sorted(names - {"", *stored}), digest=True, tick=tick)
+    return [Delta(path, stored_version(path, e, backend.open), None) for path, e in found.items()]
 
 
 async def snapshot(source: Records, prefix: str, given: str, timeout: float) -> Mapping[str, bytes]:
@@ -96,8 +112,11 @@ async def snapshot(source: Records, prefix: str, given: str, timeout: float) -> 
     backend = source.backend
 
     def overlay(draft: _Committed, copies: Capture) -> Mapping[str, bytes]:
+        needed = with_ancestors(
+            path.rpartition("/")[0] for path, record in draft.records.items() if record.is_there
+        )
         for path in copies.paths():
-            if above(path, draft.records):
+            if path in needed or above(path, draft.records):
                 copies.restore(path, MISSING, iter(()))
         for path, record in draft.records.items():
             if record.action and path != prefix and is_within(path, prefix):
@@ -112,18 +131,18 @@ async def snapshot(source: Records, prefix: str, given: str, timeout: float) -> 
             await committed(backend, prefix, copies, timeout)
         return await look(lambda: overlay(draft, copies), at=backend.location)
 
-    return await _with_one_state(source, work, timeout)
+    return await _with_one_state(source, "", work, timeout)
 
 
 async def _with_one_state(
-    source: Records, work: Callable[[_Committed], Awaitable[_T]], timeout: float
+    source: Records, top: str, work: Callable[[_Committed], Awaitable[_T]], timeout: float
 ) -> _T:
     """A commit moves changes from the draft to the store, so the head must be the same after."""
     backend, folder, began = source.backend, source.folder, anyio.current_time()
     head = await heads.head_of(backend, folder, timeout)
     while True:
         heads.named(folder, head)
-        copies = await heads.committed_entries(backend, folder.below(""), timeout)
+        copies = await heads.committed_entries(backend, folder.below(top), timeout)
         results = []
         try:
             results.append(await work(await io(functools.partial(_Committed, source, copies))))

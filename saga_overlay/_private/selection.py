@@ -88,6 +88,8 @@ class Selection:
             private.reads.listed(prefix, None, listing)
         self._choose(found)
         self._check_parents(discarding)
+        if self._paths is not None and any(r.like if discarding else r.moved for r in self.records):
+            await private.base.look([folder.root], lambda: self._check_moves(discarding))
 
     def parts(self, records: Collection[Record]) -> dict[str, list[Part]]:
         """The content of these. The storage copies what it can by itself. Blocks."""
@@ -106,9 +108,12 @@ class Selection:
             taken[name] = spooler.take(record.path, pieces)
 
         if blobs:
-            sizes = {name: piece.size for name, (_, piece) in blobs.items()}
-            for name, slot in spooler.copy_to_slots(sizes).items():
-                taken[name] = Blob(slot, sizes[name], blobs[name][1].sha256)
+            wanted = {
+                name: Entry(kind=Kind.FILE, size=piece.size, sha256=piece.sha256)
+                for name, (_, piece) in blobs.items()
+            }
+            for name, slot in spooler.copy_to_slots(wanted).items():
+                taken[name] = Blob(slot, wanted[name].size, blobs[name][1].sha256)
             source.backend.fetch([name for name in blobs if name not in taken], keep)
         for name in blobs.keys() - taken.keys():
             raise source.lacks_blob(blobs[name][0])
@@ -170,8 +175,23 @@ class Selection:
                         f"where a file and a directory trade places; name {parent.path!r}"
                     )
 
+    def _check_moves(self, discarding: bool) -> None:
+        """A moved file must not leave its old name without reaching the new one. Blocks."""
+        own = {record.path: record for record in self.records}
+        if discarding:
+            origins = {record.like for record in own.values() if record.like} - own.keys()
+            others = [record for record in self._source.at(origins).values() if record.moved]
+        else:
+            others = [r for r in self._source.below("") if r.like in own and r.path not in own]
+        staged = self._private.staged.files
+        if names := sorted(r.path for r in others if self.folder.record(r.path) not in staged):
+            raise InvalidInputError(
+                "that is half of a move, and alone it would delete the file; "
+                f"name {name_paths(names)} too"
+            )
+
 
 def not_drafted(name: str, paths: Sequence[str]) -> NotFoundError:
     return NotFoundError(
-        f"the draft {name!r} has no change to {name_paths(paths)}; see what changes() lists"
+        f"the draft {name!r} has no change to {name_paths(paths)}; name its files as its diff does"
     )

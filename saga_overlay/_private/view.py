@@ -107,7 +107,11 @@ class DraftView(Readable):
 
     def parents(self, paths: Collection[str]) -> dict[str, Entry]:
         """Quicker than :meth:`inspect`, as it may take a directory for missing or the reverse."""
-        return self._leaves(paths, lambda stored: self._store.inspect(stored, digest=False))[0]
+        found, records = self._leaves(paths, lambda some: self._store.inspect(some, digest=False))
+        for path, record in records.items():
+            if record.removes_directory and found.get(path, MISSING).kind is Kind.DIRECTORY:
+                found[path] = _DIRECTORY if record.is_there else MISSING
+        return found
 
     def scan(
         self, prefix: str, skip: Skip | None = None, through: _Scan | None = None
@@ -246,8 +250,9 @@ def _enter(found: dict[str, Kind], record: Record, prefix: str, skip: Skip | Non
     own = Kind.LINK if record.link else Kind.FILE if record.is_leaf else Kind.DIRECTORY
     parents = [parent for parent in ancestors(record.path) if len(parent) > len(prefix)]
     for path in [*reversed(parents), record.path]:
-        if path not in found:
-            kind = own if path == record.path else Kind.DIRECTORY
+        kind = own if path == record.path else Kind.DIRECTORY
+        # The draft wins over what the store has since put in its way.
+        if found.get(path) not in (kind, Kind.SKIPPED, Kind.OTHER):
             found[path] = Kind.SKIPPED if skip and skip(path, kind) else kind
         if found[path] in (*LEAVES, Kind.SKIPPED, Kind.OTHER):
             return

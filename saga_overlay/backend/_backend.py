@@ -155,6 +155,10 @@ class Backend(Readable):
     @abc.abstractmethod
     def retention(self) -> Retention: ...
 
+    def modified(self, entry: Entry) -> int | None:
+        """When a file was last written, in microseconds, if its entry tells. It does not block."""
+        return None
+
     def indexed(
         self, prefix: str, skip: Skip | None = None
     ) -> Mapping[str, tuple[object, Entry]] | None:

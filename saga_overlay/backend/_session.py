@@ -55,10 +55,11 @@ class Session(abc.ABC):
         """
         return None
 
-    def copy_to_slots(self, sources: Mapping[int, tuple[str, int]]) -> Collection[int]:
+    def copy_to_slots(self, sources: Mapping[int, tuple[str, Entry]]) -> Collection[int]:
         """Let private entries that never change stand for the content of slots, unread.
 
-        Each slot has a path and a size. For those that are not returned the engine makes a copy.
+        Each slot has a path, and the size and digest that it must have been written with. For
+        those that are not returned the engine makes a copy, and checks it.
         """
         return ()
 

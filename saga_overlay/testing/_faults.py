@@ -16,7 +16,7 @@ from saga_overlay.backend import Backend, Session
 Hook: TypeAlias = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
 
 #: These always work, as they do for a process that has died. ``bases`` counts as ``inspect``.
-_UNHOOKED = {"close", "locate", "overlap", "grace", "detach", "diagnose", "one_look"}
+_UNHOOKED = {"close", "locate", "overlap", "grace", "detach", "diagnose", "one_look", "modified"}
 
 # A type checker cannot see that the decorator supplies the abstract methods.
 _Backend: Any = Backend

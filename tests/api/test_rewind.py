@@ -151,3 +151,27 @@ def test_death_at_each_write_of_a_rewind(tmp_path, calls):
             break
     assert states == sorted(states)
     assert set(states) == {0, 1}
+
+
+def test_a_file_that_the_history_meets_only_later_is_judged_by_its_time(disk):
+    disk.fill({"same": b"same", "later": b"same", "edited": b"old"})
+    with sync.open_store(disk.root) as store:
+        id = commit(store, lambda tx: tx.write("other", "other"))
+        commit(store, lambda tx: (tx.write("edited", "new"), tx.write("new", "new")), False)
+        commit(store, lambda tx: (tx.append("edited", "!"), tx.append("later", "!")))
+        assert store.read("same", before=id) == store.read("later", before=id) == b"same"
+        for path in ("edited", "new"):
+            with pytest.raises(so.ConflictError, match="outside the history"):
+                store.read(path, before=id)
+
+
+def test_a_directory_that_came_and_went_where_a_file_was(disk):
+    disk.fill({"d/a": b"old"})
+    with sync.open_store(disk.root) as store:
+        id = commit(store, lambda tx: tx.delete("d", recursive=True))
+        disk.fill({"d/a/h": b"h"})
+        commit(store, lambda tx: tx.delete("d/a", recursive=True))
+        with pytest.raises(so.ConflictError, match="'d/a'"):
+            store.rewind(id)
+        store.rewind(id, force=True)
+    assert disk.files() == {"d/a": b"old"}

@@ -49,3 +49,11 @@ def test_a_name_cannot_drive_the_terminal_and_a_typo_makes_nothing(disk, tmp_pat
     assert cli("draft", "drop", disk.root, "e\x1b[2J").returncode == 0
     assert cli_json("status", disk.root)["drafts"] == []
     assert not (tmp_path / "typo").exists()
+
+
+def test_an_apply_to_a_ref_offers_no_undo(disk, tmp_path):
+    source = fill(tmp_path / "source", NEW)
+    cli_json("apply", source, disk.root, "--draft=d")
+    [draft] = cli_json("draft", "list", disk.root)["drafts"]
+    answer = cli_json("apply", source, draft["ref"], "--into=again")
+    assert (answer["draft"], answer["undo"], disk.files()) == ("d", None, {})

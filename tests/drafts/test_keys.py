@@ -161,3 +161,7 @@ def test_eight_processes_that_are_killed_and_retried_leave_every_line_once(place
     logged = place.files()["log"].decode().split()
     assert kills >= 3
     assert {w: [line for line in logged if line.startswith(f"{w}.")] for w in lines} == lines
+
+
+def test_a_result_that_ends_in_half_an_emoji_is_replayed(store):
+    assert [store.run(lambda tx: "cut \ud83d", key="k") for _ in range(2)] == ["cut \ud83d"] * 2

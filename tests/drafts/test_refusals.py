@@ -148,3 +148,49 @@ def test_the_data_of_a_draft_without_a_head_goes_only_with_age(disk, store, draf
     assert entry_with(disk, LARGE)
     assert len(store.gc(older_than=0).leftovers) == 1
     assert not list(disk.root.glob(".saga/private/**/*.entry"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("file", "moved"), ("folder", "moved")])
+@pytest.mark.parametrize("refilled", [False, True])
+def test_the_half_of_a_move_that_would_delete_the_file(disk, draft, old, new, refilled):
+    before = disk.files()
+    draft.run(lambda tx: tx.move(old, "between"))
+    draft.run(lambda tx: tx.move("between", new))
+    for path in before if refilled else ():
+        draft.run(lambda tx, path=path: tx.write(path, before[path]))
+    with pytest.raises(so.InvalidInputError, match=f"half of a move.*name '{new}"):
+        draft.commit([old])
+    with pytest.raises(so.InvalidInputError, match=f"half of a move.*name '{old}"):
+        draft.discard([new])
+    assert disk.files() == before
+    draft.commit([new])
+    draft.commit([old])
+    assert sorted(disk.files().values()).count(before.get(old, b"inner")) == 1 + refilled
+
+
+@pytest.mark.parametrize("call", ["commit", "discard"])
+def test_an_empty_path_is_not_all_of_it(draft, call):
+    with pytest.raises(so.InvalidInputError, match="is empty"):
+        getattr(draft, call)([""])
+    assert len(draft.changes()) == 2
+
+
+def test_a_wait_that_times_out_is_not_repeated(store, draft):
+    events = []
+    with store.transaction() as rival:
+        rival.write("small", "theirs")
+        rival.publish()
+        with pytest.raises(so.ConflictError, match="in use"):
+            draft.commit(wait_timeout=0.05, on_event=events.append)
+    assert len({event.transaction_id for event in events}) == 1
+
+
+def test_a_large_blob_that_was_overwritten_is_not_copied_on_the_server(place):
+    place.fill({"big": b"good"})
+    with place.open() as store:
+        (draft := store.draft("d")).run(lambda tx: tx.write("big", b"x" * (2 << 20)))
+        [blob] = [name for name in place.private() if "/blobs/" in name]
+        place.fill({blob[blob.index(".saga/") :]: bytes(2 << 20)})
+        with pytest.raises(so.StorageError, match="is damaged"):
+            draft.commit()
+    assert place.files() == {"big": b"good"}

@@ -267,3 +267,42 @@ def test_a_moved_file_stays_private_when_its_original_has_gone(disk):
         (disk.root / "secret").unlink()
         draft.commit(force=True)
     assert (disk.root / "moved").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_directory_that_it_removes_can_come_back(disk):
+    disk.fill({"out/x": b"x", "live/x": b"old", "next/key": b"key"})
+    (disk.root / "next").chmod(0o700)
+    with sync.open_store(disk.root) as store:
+        draft = store.draft("d")
+        draft.run(lambda tx: (tx.delete("out", recursive=True), tx.move("live", "old")))
+        draft.run(lambda tx: (tx.mkdir("out"), tx.move("next", "live")))
+        draft.commit()
+    assert disk.files() == {"old/x": b"old", "live/key": b"key"}
+    assert (disk.root / "out").is_dir()
+    assert (disk.root / "live").stat().st_mode & 0o777 == 0o700
+
+
+def test_content_stays_private_when_what_guarded_it_has_gone(disk):
+    disk.fill(dict.fromkeys(["a", "log", "gone/x", "stays/x"], b"x"))
+    for name in ("a", "log", "gone", "stays"):
+        (disk.root / name).chmod(0o700)
+    with sync.open_store(disk.root) as store:
+        with (draft := store.draft("d")).transaction() as tx:
+            tx.append("log", "hush")
+            for name in ("a", "gone/y", "stays/y", "open"):
+                tx.write(name, "hush")
+        for name in ("a", "log", "gone"):
+            (disk.root / name).rename(disk.root / f"{name}.1")
+        modes = {
+            c.path: (disk.root / c.path).stat().st_mode for c in draft.commit(force=True).changes
+        }
+    assert {path for path in modes if not modes[path] & 0o077} == {"a", "log", "gone/y"}
+
+
+def test_the_review_shows_what_a_forced_commit_would_delete(disk):
+    with sync.open_store(disk.root) as store:
+        (draft := store.draft("d")).run(lambda tx: (tx.write("a", "a"), tx.write("x/y", "y")))
+        disk.fill({"a/precious": b"theirs", "x": b"theirs"})
+        assert draft.list() == sorted(draft.snapshot()) == ["a", "x/y"]
+        assert draft.diff().count("-theirs") == 2
+        assert set(draft.changes()) == set(draft.commit(force=True).changes)

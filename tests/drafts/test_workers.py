@@ -119,7 +119,7 @@ def test_a_team_shares_a_draft_and_it_shows_no_secret(acls):
         assert not list(root.glob(".saga/private/*/*"))
 
 
-def test_a_private_file_stays_private_in_a_draft_and_in_a_key():
+def test_a_private_file_stays_private_in_a_draft():
     def work():
         with sync.open_store(root) as store, (draft := store.draft("d")).transaction() as tx:
             tx.write("secret", "hush")
@@ -167,3 +167,57 @@ def test_a_commit_waits_for_a_worker_who_has_published(disk):
                 store.run(lambda tx: tx.apply_draft(draft, ["a"]), wait_timeout=0.05, retries=0)
         assert caught.value.reason is so.ConflictReason.BUSY
         assert [change.path for change in draft.commit().changes] == ["a", "b"]
+
+
+@pytest.mark.parametrize("how", ["move, write", "write, move", "key", "key, changed"])
+def test_a_teammate_reads_no_more_than_in_the_files(how):
+    def work():
+        with sync.open_store(root) as store:
+            draft = store.draft("d")
+            draft.run(lambda tx: tx.write("open", "public"))
+            store.run(lambda tx: "public", key="open")
+            if how == "move, write":
+                draft.run(lambda tx: tx.move("closed", "moved"))
+                draft.run(lambda tx: tx.write("moved/new", "hush"))
+            elif how == "write, move":
+                draft.run(lambda tx: tx.write("closed/new", "hush"))
+                draft.run(lambda tx: tx.move("closed", "moved"))
+            else:
+                store.run(quote, key="closed")
+
+    def quote(tx):
+        text = tx.read_text("closed/old")
+        if how == "key, changed":
+            tx.delete("closed/old")
+            tx.publish()
+        return text
+
+    def collect():
+        with sync.open_store(root) as store:
+            return store.gc(keys_older_than=0).keys
+
+    with reachable_root(acls=True) as root:
+        own(root, ANN.id, TEAM, 0o2775)
+        (root / "closed").mkdir()
+        (root / "closed/old").write_text("hush")
+        own(root / "closed/old", ANN.id, TEAM, 0o644)
+        own(root / "closed", ANN.id, STRANGER.id, 0o750)
+        ANN.run(work)
+        assert ANN.finds("hush", root / ".saga")
+        assert (BOB.finds("hush", root), len(BOB.finds("public", root))) == ([], 2)
+        assert BOB.run(collect) == ("open",)
+
+
+def test_a_shared_store_drafts_a_file_below_a_link_that_it_replaces():
+    def work():
+        with sync.open_store(root) as store, (draft := store.draft("d")).transaction() as tx:
+            tx.delete("link")
+            tx.write("link/new", "new")
+        with sync.open_store(root) as store:
+            assert store.draft("d").run(lambda tx: tx.read_text("link/new"), key="k") == "new"
+            return [change.path for change in store.draft(draft.name).commit().changes]
+
+    with reachable_root(acls=True) as root:
+        own(root, ANN.id, TEAM, 0o2775)
+        (root / "link").symlink_to("elsewhere")
+        assert ANN.run(work) == ["link", "link/new"]

@@ -40,10 +40,10 @@ from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge
-from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved, nonce
+from saga_overlay_backends.fsspec._memo import DIGEST, NONCE, Memo, Saved, nonce
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen, serialized
-from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
+from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._writer import Send, Writer
 
@@ -263,7 +263,9 @@ class Forward:
                 )
                 file = replace(file, mode=mode)
             copies.append(private_like(self._modes.of_copy(path, file)))
+        after = item.operation.after
         return Attributes(
+            metadata={DIGEST: after.sha256} if after.sha256 and after.size > SMALL else {},
             headers={name: text for copy in copies for name, text in copy.headers.items()},
             mode=min((copy.mode for copy in copies if copy.mode is not None), default=None),
             tags={name: text for copy in copies for name, text in copy.tags.items()},

@@ -8,11 +8,13 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from saga_overlay.backend import Attributes, JournalError, Operation, Stat
+from saga_overlay.backend import Attributes, Entry, JournalError, Operation, Stat
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
 
 #: The key of user metadata that says which operation wrote an object.
 NONCE: Final = "saganonce"
+#: The one that has the digest of a large private entry. Whoever else writes the object drops it.
+DIGEST: Final = "sagadigest"
 
 _FORMAT: Final = 2
 _Count = Annotated[int, Meta(ge=0)]
@@ -69,3 +71,8 @@ def batch_of(id: str, stat: Stat) -> int | None:
     text = stat.attributes.metadata.get(NONCE, "") if stat.attributes else ""
     writer, _, batch = text.partition("-")
     return int(batch) if writer == id and batch.isdecimal() else None
+
+
+def was_written_as(stat: Stat, entry: Entry) -> bool:
+    metadata = {name.lower(): text for name, text in (stat.attributes or PLAIN).metadata.items()}
+    return (stat.size, metadata.get(DIGEST, "")) == (entry.size, entry.sha256)

@@ -32,7 +32,7 @@ from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
 from saga_overlay_backends.fsspec._life import Change, Role, Stage, after
 from saga_overlay_backends.fsspec._marks import Marker
-from saga_overlay_backends.fsspec._memo import Memo
+from saga_overlay_backends.fsspec._memo import Memo, was_written_as
 from saga_overlay_backends.fsspec._reads import Reader
 from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
@@ -138,18 +138,16 @@ class RemoteSession(Session):
         """A small file comes through this process anyway, for its backup."""
         return seen if seen.size > SMALL and seen.version and self._remote.features.joins else None
 
-    def copy_to_slots(self, sources: Mapping[int, tuple[str, int]]) -> Collection[int]:
+    def copy_to_slots(self, sources: Mapping[int, tuple[str, Entry]]) -> Collection[int]:
         remote = self._remote
-        large = {slot: key for slot, (key, size) in sources.items() if size > SMALL}
+        large = {slot: key for slot, (key, entry) in sources.items() if entry.size > SMALL}
         if not (large and remote.features.joins):
             return ()
-        stats = self._reader.listings.survey([*large.values()])
-        rest = [key for key in large.values() if key not in stats]
-        stats |= zip(rest, remote.each(remote.head, rest), strict=True)
+        stats = remote.each(remote.head, [*large.values()])
         found = {
             slot: Stored(remote, key, stat)
-            for slot, key in large.items()
-            if (stat := stats[key]) and stat.version and stat.size == sources[slot][1]
+            for (slot, key), stat in zip(large.items(), stats, strict=True)
+            if stat and stat.version and was_written_as(stat, sources[slot][1])
         }
         self._spool.borrowed |= found
         return found.keys()

@@ -64,6 +64,7 @@ from saga_overlay_backends.local._space import (
 from saga_overlay_backends.local._state import save, store_ids
 from saga_overlay_backends.local._system import Place, opened
 from saga_overlay_backends.local._tree import Explained, LinkInPathError, PinnedTree, Tree, failure
+from saga_overlay_backends.local._version import Version
 
 #: On NFS, a file that another client deletes while it is open here is stale.
 _GONE: Final = (errno.ENOENT, errno.ESTALE)
@@ -141,6 +142,9 @@ class LocalBackend(Backend):
     @property
     def fold(self) -> folding.Fold | None:
         return self._fold
+
+    def modified(self, entry: Entry) -> int | None:
+        return Version.of(entry).modified
 
     def inspect(
         self,

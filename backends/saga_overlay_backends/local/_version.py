@@ -43,6 +43,12 @@ class Version(Struct, frozen=True, gc=False):
         return self.signature.partition(":")[0]
 
     @property
+    def modified(self) -> int | None:
+        """In microseconds."""
+        times = self.signature.split(":")[2:3]
+        return next((int(ns) // 1000 for ns in times if ns.isdecimal() and len(ns) < 21), None)
+
+    @property
     def owners(self) -> tuple[int, ...]:
         """The user and the group."""
         ids = self.signature.split(":")[4:6]
