@@ -190,7 +190,7 @@ def test_a_large_blob_that_was_overwritten_is_not_copied_on_the_server(place):
     with place.open() as store:
         (draft := store.draft("d")).run(lambda tx: tx.write("big", b"x" * (2 << 20)))
         [blob] = [name for name in place.private() if "/blobs/" in name]
-        place.fill({blob[blob.index(".saga/") :]: bytes(2 << 20)})
+        place.fill({".saga/private/data/" + "/".join(blob.split("/")[-3:]): bytes(2 << 20)})
         with pytest.raises(so.StorageError, match="is damaged"):
             draft.commit()
     assert place.files() == {"big": b"good"}
