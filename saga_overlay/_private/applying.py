@@ -116,6 +116,8 @@ class Application:
 
     def _has_changed(self, path: str) -> bool:
         record, now = self._records.get(path), self._now[path]
+        if record and record.replaces_directory and path in self._occupied:
+            return True
         if record is None or record.action is None:
             return now.kind in LEAVES and path in self._needed_directories
         if now.kind is Kind.DIRECTORY:
@@ -159,7 +161,7 @@ class Application:
     def _stage_removals(self, staged: Staged, records: list[Record]) -> None:
         for path in self._conflicts:
             record, kind = self._records.get(path), self._now[path].kind
-            if kind is Kind.DIRECTORY and record and record.is_leaf:
+            if kind is Kind.DIRECTORY and record and (record.is_leaf or record.replaces_directory):
                 top = next(name for name in (path, *ancestors(path)) if name in self._listings)
                 inside = {p: k for p, k in self._listings[top].items() if p.startswith(f"{path}/")}
                 self._changes.move_tree(path, inside, None)

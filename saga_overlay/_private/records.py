@@ -67,6 +67,11 @@ class Record(entries.Header, frozen=True, kw_only=True, omit_defaults=True):
     def is_there(self) -> bool:
         return self.is_leaf or self.makes_directory is not None
 
+    @property
+    def replaces_directory(self) -> bool:
+        """Whether another directory, with rights of its own, is moved in place of a stored one."""
+        return self.removes_directory and self.makes_directory not in (None, self.path)
+
     def entry(self, stored: Entry) -> Entry:
         """That of its file or link. It has a digest only if that is known unread."""
         if self.link is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import posixpath
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import anyio
@@ -99,11 +99,14 @@ def _displaced(
     backend: Backend, records: Sequence[Record], stored: Mapping[str, Entry], tick: Tick
 ) -> list[Delta]:
     """The files that the store has since put in the draft's way. A forced commit deletes them."""
-    names = with_ancestors(record.path for record in records if record.is_there)
-    for record in records:
-        if record.is_leaf and stored[record.path].kind is Kind.DIRECTORY:
-            names.update(backend.scan(record.path))
-    found = backend.inspect(sorted(names - {"", *stored}), digest=True, tick=tick)
+
+    def unknown(paths: Iterable[str]) -> dict[str, Entry]:
+        return backend.inspect(sorted({*paths} - {""} - stored.keys()), digest=True, tick=tick)
+
+    found = unknown(with_ancestors(record.path for record in records if record.is_there))
+    tops = [r.path for r in records if r.is_leaf or r.replaces_directory]
+    directories = [top for top in tops if (stored.get(top) or found[top]).kind is Kind.DIRECTORY]
+    found |= unknown(path for directory in directories for path in backend.scan(directory))
     return [Delta(path, stored_version(path, e, backend.open), None) for path, e in found.items()]
 
 

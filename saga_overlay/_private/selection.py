@@ -169,10 +169,11 @@ class Selection:
         """Neither the store nor the draft may be left with something below a file."""
         for record in self.records if self.parents else ():
             for parent in filter(None, map(self.parents.get, ancestors(record.path))):
-                if parent.is_leaf if discarding else (parent.action and record.is_there):
+                is_traded = parent.action or parent.replaces_directory
+                if parent.is_leaf if discarding else (is_traded and record.is_there):
                     raise InvalidInputError(
                         f"the draft's change of {record.path!r} goes with that of {parent.path!r}, "
-                        f"where a file and a directory trade places; name {parent.path!r}"
+                        f"where a directory and something else trade places; name {parent.path!r}"
                     )
 
     def _check_moves(self, discarding: bool) -> None:

@@ -306,3 +306,22 @@ def test_the_review_shows_what_a_forced_commit_would_delete(disk):
         assert draft.list() == sorted(draft.snapshot()) == ["a", "x/y"]
         assert draft.diff().count("-theirs") == 2
         assert set(draft.changes()) == set(draft.commit(force=True).changes)
+
+
+def test_a_private_directory_is_never_merged_into_the_one_that_it_replaces(disk):
+    disk.fill({"live/x": b"old", "next/key": b"key"})
+    (disk.root / "next").chmod(0o700)
+    with sync.open_store(disk.root) as store:
+        draft = store.draft("d")
+        draft.run(lambda tx: (tx.delete("live", recursive=True), tx.move("next", "live")))
+        with pytest.raises(so.InvalidInputError, match="name 'live'"):
+            draft.commit(["live/key"])
+        disk.fill({"live/theirs": b"theirs"})
+        with pytest.raises(so.ConflictError, match="'live'"):
+            draft.commit()
+        shown, commit = draft.changes(), draft.commit(force=True)
+        assert set(paths(shown)) == set(paths(commit.changes))
+        assert disk.files() == {"live/key": b"key"}
+        assert (disk.root / "live").stat().st_mode & 0o777 == 0o700
+        store.undo(commit.id)
+    assert disk.files() == {"live/x": b"old", "live/theirs": b"theirs", "next/key": b"key"}
