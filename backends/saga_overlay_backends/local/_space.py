@@ -39,7 +39,7 @@ SLOTS_BESIDE_JOURNAL: Final = 16
 #: Added to the number of a slot to move it there. The engine's own numbers do not get that far.
 _SHELTERED: Final = 500_000_000
 #: What lies beside a slot. The last is the probe of spellings.
-_BESIDE: Final = r"\.held|\.spare|\.offset|a[^.]+"
+_BESIDE: Final = r"\.held|\.spare|\.draft|\.offset|a[^.]+"
 _NAME: Final = re.compile(
     r"([0-9a-f]{24})\.(journal|slots|sealed-\d{1,18}-\d{1,18}|\d+(?:" + _BESIDE + ")?)"
 )

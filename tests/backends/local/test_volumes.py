@@ -61,3 +61,11 @@ def test_a_directory_that_was_refilled_in_its_draft_comes_back_with_its_files(di
     with sync.open_store(disk.root) as store:
         assert store.recover().rolled_back
     assert (disk.files(), disk.leftovers()) == ({"d/a": b"old"}, [])
+
+
+def test_recovery_sweeps_a_half_made_spare_that_outlived_its_journal(disk):
+    with sync.open_store(disk.root) as store:
+        store.run(lambda tx: tx.write("a", "a"))
+        (disk.root / ".saga" / f"{'0' * 24}.0.draft").write_text("old")
+        store.recover()
+    assert disk.leftovers() == []

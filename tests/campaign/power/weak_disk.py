@@ -211,7 +211,9 @@ class WeakDisk(contextlib.ExitStack):
         status = self._renumbered(os.fstat(descriptor))
         path = self._scan()[1].get(status.st_ino, "")
         what = "a directory" if stat.S_ISDIR(status.st_mode) else "a file"
-        if ".saga" in path:
+        if ".saga/private" in path:  # These are published as the user's own are.
+            what += " of private entries"
+        elif ".saga" in path:
             what = re.sub(r"\d+", "N", re.sub("[0-9a-f]{24}", "ID", path[path.index(".saga") :]))
         self._events.append(Flush(status.st_ino, tuple(stack), what))
         world.on_cut()
