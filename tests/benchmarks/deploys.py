@@ -146,15 +146,15 @@ def backlog(bench, folder, what):
             async with store.transaction(undoable=True) as tx:
                 await tx.write(f"notes/{n}", b"x")
 
-    def costs():
+    def costs(url):
         fill(folder, {"one/file": os.urandom(8)})
         apply = "apply", folder / "one", url, "--into=one"
         commands = [apply, ("recover", url), ("gc", url), ("history", url, "--limit=1")]
         return {command[0]: bench.command(*command)[0] for command in commands}
 
-    url = bench.bucket.url
-    costs()
-    alone, month_ago = costs(), journals.now() - 31 * 86_400 * 10**6
+    # In a store of its own, since an entry that follows one of today's never counts as older.
+    costs(f"{bench.bucket.url}-alone")
+    alone, month_ago = costs(f"{bench.bucket.url}-alone"), journals.now() - 31 * 86_400 * 10**6
     if what == "150 detached":
         bench.in_tasks(8, detach)
     else:
@@ -163,7 +163,7 @@ def backlog(bench, folder, what):
         ):
             bench.in_tasks(8, record)
     for when in ("at first", "from then on"):
-        for command, cost in costs().items():
+        for command, cost in costs(bench.bucket.url).items():
             figure = f"{what}, {when}: requests of {command}, {cost} against {alone[command]}"
             yield figure, cost / alone[command], None if when == "at first" else 2
 
