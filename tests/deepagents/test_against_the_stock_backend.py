@@ -92,7 +92,7 @@ def compare(seed, ours, place, stock, *, in_a_turn, steps):
     on_disk = isinstance(place, Disk)
     for tree in (place, stock):
         tree.fill({"a": b"one\r\ntwo\r\n", "d/b.md": b"one two\none\n", "d/d/.h": b"two"})
-    succeeded, stored = set(), set(stock.root.rglob("*/") if on_disk else ())
+    succeeded = set()
     with ours.transaction() if in_a_turn else contextlib.nullcontext():
         for step in range(steps):
             name, *args = calls.draw()
@@ -117,11 +117,10 @@ def compare(seed, ours, place, stock, *, in_a_turn, steps):
                 (mine,), (other,) = ours.download_files(args[:1]), theirs.download_files(args[:1])
                 assert line_feeds(mine.content) == other.content
                 theirs.upload_files([(args[0], mine.content)])
-            if name == "delete" and (in_a_turn or not on_disk):
-                # An empty directory stays only if it is on the disk already.
-                stored = {path for path in stored if path.is_dir()}
+            if name == "delete" and not on_disk:
+                # It has no empty directories.
                 for path in sorted(stock.root.rglob("*"), reverse=True):
-                    if path.is_dir() and path not in stored and not any(path.iterdir()):
+                    if path.is_dir() and not any(path.iterdir()):
                         path.rmdir()
     assert place.files() == stock.files()
     return succeeded
