@@ -30,7 +30,7 @@ from saga_overlay._protocol.records import Batch, Claim, Detached, Record, Resum
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.branch_resolver import BranchResolver, release
 from saga_overlay._recovery.recovering_base import RecoveringBase
-from saga_overlay.backend import Entry, Journal, Operation, Session, Staging, Verdict
+from saga_overlay.backend import MISSING, Entry, Journal, Operation, Session, Staging, Verdict
 
 # Room for the backend's framing of a record, and at the end for the records of a rollback.
 _RECORD_OVERHEAD = 256
@@ -284,7 +284,13 @@ class Branch:
         return self._plan(self.changes, found) if self.changes.staged else []
 
     def _published(self, operations: list[Operation]) -> None:
+        # Until it logs something it may give up its claims, so a delete that found nothing to
+        # delete relies on that as a read does.
+        files = {} if self.log.logged else self.changes.staged.files
+        vacant = [path for path, file in files.items() if file is None]
         self.changes.published(operations)
+        for path in vacant:
+            self.changes.reads.saw(path, MISSING)
         if self._private is not None:
             self._private.published(operations)
 

@@ -221,3 +221,17 @@ def test_a_shared_store_drafts_a_file_below_a_link_that_it_replaces():
         own(root, ANN.id, TEAM, 0o2775)
         (root / "link").symlink_to("elsewhere")
         assert ANN.run(work) == ["link", "link/new"]
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_a_published_delete_of_nothing_notices_a_file_that_comes_later(disk, drafted):
+    def work(tx):
+        tx.write("b", "mine")
+        tx.delete("b")
+        tx.publish()
+        disk.fill({"b": b"theirs"})
+        tx.write("c", "c")
+
+    with sync.open_store(disk.root) as store, pytest.raises(so.ConflictError, match="'b'"):
+        (store.draft("d") if drafted else store).run(work, retries=0)
+    assert disk.files() == {"b": b"theirs"}
