@@ -86,9 +86,9 @@ def in_a_bucket(server):
     bucket = Bucket(server)
     with Proxy(bucket.port) as proxy, bucket.open(proxy) as store:
         # Whatever replaces a file also reads it, for its backup.
-        for what, each in (("new", 2), ("replaced", 3)):
+        for what in ("new", "replaced"):
             log = requests(write(store.draft("d"), FILES).commit)
-            yield f"requests to commit 1,000 {what} files", len(log), each * FILES + 40
+            yield f"requests to commit 1,000 {what} files", len(log), 2 * FILES
         log = requests(write(store.draft("d"), 8, 4 * MIB).commit)
         passed = sum(request.sent + request.received for request in log) / (32 * MIB)
         yield "share of 8 files of 4 MiB that passes through the client", passed, 0.05
