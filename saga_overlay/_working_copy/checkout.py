@@ -7,6 +7,8 @@ import hashlib
 import io
 import os
 import stat
+import sys
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
@@ -16,14 +18,17 @@ from saga_overlay._changes.content import Joined, chunks, measure, open_local
 from saga_overlay._changes.refusals import require_file
 from saga_overlay._changes.staged import Part, StagedFile
 from saga_overlay._model.errors import InvalidInputError, SagaError, StorageError
-from saga_overlay._model.paths import ancestors, check_path, is_within, join
+from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, check_path, is_within, join
 from saga_overlay._overlay.folder import walk
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay._working_copy import scratch
 from saga_overlay.backend import MISSING, Entry, Kind
 
-#: What the store's root is called in the folder.
 _ROOT: Final = "root"
+#: The coarsest timestamps of any file system, in nanoseconds.
+GRAIN: Final = 2 * 10**9
+#: The most that one system call copies, so that a stop is noticed.
+_CLONED_AT_ONCE: Final = 64 << 20
 
 
 class Item(NamedTuple):
@@ -48,38 +53,50 @@ class Written(NamedTuple):
     force: bool
 
 
+class Copied(NamedTuple):
+    status: os.stat_result
+    #: Unless the original's times vouch for its content.
+    sha256: str | None
+
+
 class Difference(NamedTuple):
     now: dict[str, Item]
     written: dict[str, Written]
     #: The directories that were renamed, by their new path.
     renamed: dict[str, str]
+    #: For the directories that should not get the usual mode, if they are new.
+    modes: dict[str, int]
 
 
 class Checkout:
     """The folder stands for the directory that holds ``top``, so a name beside that has a place."""
 
-    def __init__(self, changes: ChangeSet, monitor: Monitor, folder: Path, top: str) -> None:
+    def __init__(
+        self, changes: ChangeSet, monitor: Monitor, folder: Path, top: str, root: str = _ROOT
+    ) -> None:
+        """``root`` is what the store's root is called in the folder."""
         self._changes = changes
         self._monitor = monitor
         self._folder = folder
         self._top = top
+        self._root = root
         self._parent = top.rpartition("/")[0]
         #: What was there before the folder was handed over.
         self.given: dict[str, Item] = {}
-        with self._explained():
+        with self.explained():
             # The umask cannot be read without setting it.
-            (probe := folder / _ROOT).mkdir()
-            self._plain_directory = probe.stat().st_mode & 0o777
-            self._plain_file = self._plain_directory & 0o666
+            (probe := folder / STATE_DIRECTORY).mkdir()
+            self.plain_directory = probe.stat().st_mode & 0o777
+            self._plain_file = self.plain_directory & 0o666
             probe.rmdir()
 
     def local(self, path: str) -> Path:
         if not self._top:
-            return self._folder / _ROOT / path
+            return self._folder / self._root / path
         return self._folder / path[len(self._parent) :].lstrip("/")
 
     def add_directory(self, path: str, mode: int | None) -> None:
-        with self._explained():
+        with self.explained():
             (local := self.local(path)).mkdir()
             if mode is not None:
                 local.chmod(mode & 0o777 | 0o700)
@@ -89,7 +106,7 @@ class Checkout:
     def add_links(self, links: Mapping[str, str]) -> None:
         """After all else, so that nothing is written through one."""
         for path, target in self._monitor.watch(links.items()):
-            with self._explained():
+            with self.explained():
                 os.symlink(target.encode(), self.local(check_path(path)))
             self.given[path] = Item(Kind.LINK, link=target)
 
@@ -104,12 +121,12 @@ class Checkout:
         def pour(source: BinaryIO, copy: BinaryIO) -> None:
             for chunk in self._monitor.watch(chunks(source)):
                 digest.update(chunk)
-                with self._explained():
+                with self.explained():
                     copy.write(chunk)
                     copy.flush()
 
         with base, contextlib.ExitStack() as stack:
-            with self._explained():
+            with self.explained():
                 copy = stack.enter_context(open(self.local(path), "xb"))
             pour(base, copy)
             if base is opened:
@@ -124,49 +141,118 @@ class Checkout:
             self.given[path] = _file(os.fstat(copy.fileno()))._replace(sha256=digest.hexdigest())
         return seen
 
+    def add_stored(self, local: str, file: BinaryIO, mode: int | None) -> Copied:
+        """The quick way for a whole tree: a file of this machine is cloned where that can be."""
+        is_local, sha256 = self._changes.backend.local_root is not None, None
+        try:
+            copy = os.open(local, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                old = os.fstat(file.fileno()) if is_local else None
+                # Until some time has passed, another write could leave the times as they are.
+                is_settled = old is not None and time.time_ns() - old.st_ctime_ns > GRAIN
+                if not (old and is_settled and self._clone(file.fileno(), copy, old.st_size)):
+                    with open(copy, "wb", closefd=False) as sink:
+                        pieces = self._monitor.watch(chunks(file))
+                        sha256 = measure(piece for piece in pieces if sink.write(piece)).sha256
+                if old:
+                    os.utime(copy, ns=(old.st_atime_ns, old.st_mtime_ns))
+                os.fchmod(copy, (mode or self._plain_file) & 0o777 | 0o400)
+                return Copied(os.fstat(copy), sha256)
+            finally:
+                os.close(copy)
+        except SagaError:
+            raise
+        except OSError as error:
+            raise no_room(self._top, error) from error
+
     def difference(self) -> Difference:
         """Takes in the content of each file that is not as it was given."""
         now = self._survey()
-        moved = {
-            item.inode: path
-            for path, item in self.given.items()
-            if item.inode is not None and (path not in now or now[path].inode != item.inode)
-        }
-        renamed, origins = {}, {}
-        for path, item in now.items():
-            source = moved.get(item.inode or -1)
-            if source is None or not self._is_renamed(path, item, self.given[source]):
-                continue
-            if item.kind is Kind.FILE:
-                origins[path] = source
-            elif source not in now and path not in self.given:
-                renamed[path] = source
+        origins, renamed = self._renames(now)
         # An existing directory's mode cannot be staged. Files keep out those whom it has shut out.
         shut = {}
         for path, item in now.items():
             if item.kind is Kind.DIRECTORY and path not in renamed:
                 old = self.given.get(path, item._replace(mode=None))
-                was = old.mode if old.kind is Kind.DIRECTORY and old.mode else self._plain_directory
+                was = old.mode if old.kind is Kind.DIRECTORY and old.mode else self.plain_directory
                 shut[path] = (was & ~(item.mode or 0) & 0o011) * 7
-        written, displaced = {}, {*origins, *origins.values()}
-        for path, item in self._monitor.watch(now.items()):
-            if item.kind is Kind.FILE:
-                mode = item.mode or 0
-                for parent in ancestors(path):
-                    mode &= ~shut.get(parent, 0)
-                item = item._replace(mode=mode)
-                if path in displaced or not self._is_unchanged(path, item):
-                    written[path] = self._take(path, item, origins.get(path, path))
+        return self._compare(now, origins, renamed, {p: bits for p, bits in shut.items() if bits})
+
+    def difference_from(self, now: dict[str, Item]) -> Difference:
+        """The same, for a caller that knows which paths to look at, and has set :attr:`given`."""
+        return self._compare(now, *self._renames(now), shut={})
+
+    def check_intact(self) -> None:
         if not scratch.is_intact(self._folder):
             raise StorageError(
                 f"the copy of {self._top or '.'!r} was deleted from the temporary directory; "
                 "set TMPDIR to a directory that nothing cleans meanwhile"
             )
-        return Difference(now, written, renamed)
 
-    def is_closed(self, directory: Item) -> bool:
-        """Whether it gives less than a new directory usually does."""
-        return bool(self._plain_directory & ~(directory.mode or 0) & 0o077)
+    def _clone(self, source: int, copy: int, size: int) -> bool:
+        """False if the kernel will not do it. Neither file's position moves."""
+        done = 0
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                while done < size and (
+                    more := os.copy_file_range(source, copy, _CLONED_AT_ONCE, done, done)
+                ):
+                    done += more
+                    self._monitor.check()
+        if done != size:
+            os.ftruncate(copy, 0)
+        return done == size
+
+    def _renames(self, now: dict[str, Item]) -> tuple[dict[str, str], dict[str, str]]:
+        """Where the files, and the directories, that have a new path were given."""
+        given = self.given
+        moved = {
+            item.inode: path
+            for path, item in given.items()
+            if item.inode is not None and (path not in now or now[path].inode != item.inode)
+        }
+        renamed, origins = {}, {}
+        for path, item in now.items():
+            source = moved.get(item.inode or -1)
+            if source is None or not self._is_renamed(path, item, given[source]):
+                continue
+            if item.kind is Kind.FILE:
+                origins[path] = source
+            elif source not in now and path not in given:
+                renamed[path] = source
+        # A directory is also known by the files that have moved with it.
+        for path, source in origins.items():
+            for new, old in zip(ancestors(path), ancestors(source), strict=False):
+                if new in given or new in renamed or old in now or old not in given:
+                    break
+                if new in now and now[new].mode == given[old].mode:
+                    renamed[new] = old
+        return origins, renamed
+
+    def _compare(
+        self,
+        now: dict[str, Item],
+        origins: dict[str, str],
+        renamed: dict[str, str],
+        shut: dict[str, int],
+    ) -> Difference:
+        written, modes, displaced = {}, {}, {*origins, *origins.values()}
+        for path, item in self._monitor.watch(now.items()):
+            mode = item.mode or 0
+            if item.kind is Kind.FILE:
+                for parent in ancestors(path) if shut else ():
+                    mode &= ~shut.get(parent, 0)
+                item = item._replace(mode=mode)
+                if path in displaced or not self._is_unchanged(path, item):
+                    written[path] = self._take(path, item, origins.get(path, path))
+            elif item.kind is Kind.DIRECTORY:
+                old = self.given.get(renamed.get(path, path))
+                was = old.mode if old and old.kind is Kind.DIRECTORY else None
+                is_closed = self.plain_directory & ~mode & 0o077
+                if is_closed or mode | 0o700 != (was or self.plain_directory):
+                    modes[path] = mode | 0o700
+        self.check_intact()
+        return Difference(now, written, renamed, modes)
 
     def _survey(self) -> dict[str, Item]:
         tree, found = walk(self._folder, None, self._monitor), {}
@@ -184,16 +270,16 @@ class Checkout:
     def _path_of(self, name: str) -> str:
         if self._top:
             return check_path(join(self._parent, name))
-        if not is_within(name, _ROOT):
+        if not is_within(name, self._root):
             raise InvalidInputError(f"{name!r} was written outside the store's root; put it inside")
-        return name[len(_ROOT) + 1 :]
+        return name[len(self._root) + 1 :]
 
     def _is_renamed(self, path: str, item: Item, old: Item) -> bool:
         """An inode's number can be used again, so it must have more in common than that."""
         if (item.kind, item.mode) != (old.kind, old.mode):
             return False
         if item.kind is Kind.DIRECTORY:
-            return item.mode != self._plain_directory
+            return item.mode != self.plain_directory
         return item.mode != self._plain_file or self._has_content(path, item, old)
 
     def _is_unchanged(self, path: str, item: Item) -> bool:
@@ -216,8 +302,8 @@ class Checkout:
         old = self.given.get(origin)
         if old is None or old.sha256 is None:
             # One with the usual mode gets what the storage gives a new file, or has for this one.
-            usual = mode in (self._plain_file, self._plain_directory)
-            executable = True if mode == self._plain_directory else None
+            usual = mode in (self._plain_file, self.plain_directory)
+            executable = True if mode == self.plain_directory else None
             return Written(part, None, None if usual else mode, executable, force=False)
         # If the copy could be changed in spite of its mode, so can the file.
         force = origin != path or item.inode != old.inode or not (old.mode or 0) & stat.S_IWUSR
@@ -230,7 +316,7 @@ class Checkout:
         return mode | (mode & 0o444) >> 2 if file.executable else mode & ~0o111
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except SagaError:

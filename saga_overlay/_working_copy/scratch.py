@@ -66,7 +66,7 @@ def make() -> Path:
 
 
 def remove(folder: Path) -> None:
-    _delete(folder)
+    delete(folder)
     with _areas.mutex:
         if area := _areas.held.get(folder.parent.parent):
             area.folders.discard(folder)
@@ -76,6 +76,11 @@ def remove(folder: Path) -> None:
 def is_intact(folder: Path) -> bool:
     """False if something has been cleaning the temporary directory, files in use and all."""
     return folder.is_dir() and (folder.parent / _LOCK).exists()
+
+
+def is_area(path: str) -> bool:
+    """A tree that holds the temporary directory must not be copied into itself."""
+    return _PREFIX in path and path.rpartition("/")[2].startswith(_PREFIX)
 
 
 def sweep() -> None:
@@ -129,14 +134,14 @@ def _dissolve(area: _Area) -> None:
     """The lock goes after the content, since whoever makes it anew owns the area."""
     try:
         for name in {*os.listdir(area.path)} - {_LOCK}:
-            _delete(area.path / name)
+            delete(area.path / name)
         os.unlink(area.path / _LOCK)
     finally:
         os.close(area.lock)
     area.path.rmdir()
 
 
-def _delete(folder: Path) -> None:
+def delete(folder: Path) -> None:
     """Also the directories that were made read-only."""
     with contextlib.suppress(OSError, RecursionError):
         shutil.rmtree(folder, ignore_errors=True)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Final
 
-from msgspec.structs import replace
-
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import directory_mode
-from saga_overlay._changes.refusals import lacks_links, not_a_file
-from saga_overlay._changes.staged import Blob, Staged, StagedFile
+from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._changes.staged import StagedFile
 from saga_overlay._model import limits
 from saga_overlay._model.errors import (
     ConflictError,
@@ -25,8 +22,9 @@ from saga_overlay._model.links import StrayLinkError, follow
 from saga_overlay._model.paths import ancestors, check_path, is_valid, is_within, join
 from saga_overlay._runtime.interrupts import io, io_regardless
 from saga_overlay._working_copy import scratch
-from saga_overlay._working_copy.checkout import Checkout, Difference, Item, no_room
-from saga_overlay.backend import LEAVES, Entry, Kind
+from saga_overlay._working_copy.checkout import Checkout, Item, no_room
+from saga_overlay._working_copy.staging import Staging
+from saga_overlay.backend import Entry, Kind
 
 #: A database keeps part of its content beside its file. For SQLite and DuckDB: where the file has
 #: its mark, the mark, and what is added to its name.
@@ -35,7 +33,6 @@ _DATABASES: Final = (
     (8, b"DUCK", (".wal",)),
 )
 _DOWNLOADS: Final = 8
-_UNSTAGED: Final = StagedFile()
 
 
 class WorkingCopy:
@@ -54,9 +51,8 @@ class WorkingCopy:
         self._checkout: Checkout
         #: What was staged at each path when the copy took account of it.
         self._staged_files: dict[str, StagedFile | None] = {}
-        #: The directories that hold something which the copy does not show.
-        self._occupied: set[str] = set()
-        self._existed = True
+        #: Directories not to remove: they hold what the copy does not show, or never existed.
+        self._spared: set[str] = set()
         self._size = 0
 
     async def fill(self) -> Path:
@@ -76,34 +72,15 @@ class WorkingCopy:
     async def stage(self, check_open: Callable[[], None]) -> None:
         """Stage all that differs from what the copy started with, or nothing."""
         difference = await io(self._checkout.difference, on_interrupt=self._monitor.stop)
-        difference = await self._respell(difference)
+        given = self._checkout.given
+        staging = Staging(self._changes, given, self._staged_files, replace=self._replace)
+        difference = await staging.respell(difference)
         await self._account_for_the_rest(difference.now)
         check_open()
-        changes, given = self._changes, self._checkout.given
-        gone = [
-            path
-            for path, item in given.items()
-            if path not in difference.now or difference.now[path].kind is not item.kind
-        ]
-        links = {
-            path: item.link
-            for path, item in difference.now.items()
-            if item.link is not None and item != given.get(path)
-        }
-        if self._kind is Kind.DIRECTORY and self._top in links:
+        top = difference.now.get(self._top)
+        if self._kind is Kind.DIRECTORY and top is not None and top.kind is Kind.LINK:
             raise InvalidInputError(f"the copy of {self._top or '.'!r} was replaced by a link")
-        if links and not changes.backend.capabilities.links:
-            raise lacks_links(changes.backend.location)
-        self._check_undisturbed(changes.staged, [*gone, *difference.written, *links])
-        with changes.all_or_nothing() as staged:
-            self._stage_removals(staged, gone, difference.renamed)
-            self._stage_writes(staged, difference)
-            for path, target in links.items():
-                staged.symlink(path, target)
-            self._stage_empty_directories(staged, difference.now, gone)
-            for path, item in difference.now.items():
-                if item.kind is Kind.DIRECTORY and self._checkout.is_closed(item):
-                    staged.set_directory_mode(path, (item.mode or 0) | 0o700)
+        staging.stage(difference, spared=self._spared)
 
     async def discard(self) -> None:
         def remove() -> None:
@@ -126,7 +103,8 @@ class WorkingCopy:
             raise InvalidInputError(f"{top!r} is a file; use stage_file, or delete it first")
         if kind in (Kind.LINK, Kind.OTHER):
             raise not_a_file(top, kind)
-        self._existed = kind is Kind.DIRECTORY
+        if kind is not Kind.DIRECTORY:
+            self._spared.add(top)
         files, directories = [], {top}
         listing = await self._changes.listing(top)
         for path, kind in listing.items():
@@ -137,7 +115,7 @@ class WorkingCopy:
             elif kind is Kind.DIRECTORY:
                 directories.add(check_path(path))
             elif kind is Kind.SKIPPED:
-                self._occupied.update(above)
+                self._spared.update(above)
             elif kind is not Kind.LINK:
                 raise not_a_file(path, kind)
         links = await self._changes.link_targets(listing)
@@ -232,23 +210,6 @@ class WorkingCopy:
         found = (ends for at, mark, ends in _DATABASES if head.startswith(mark, at))
         return [self._top + end for end in next(found, ()) if is_valid(self._top + end)]
 
-    async def _respell(self, difference: Difference) -> Difference:
-        """The copy may tell names apart that are one in the store."""
-        if self._changes.backend.fold is None:
-            return difference
-        now, given = difference.now, self._checkout.given
-        spelt = await io(lambda: self._changes.spelling.of(now))
-        for path, other in spelt.items():
-            if other != path and (other in now or (other in given and not self._replace)):
-                raise InvalidInputError(
-                    f"{path!r} and {other!r} are one name in this storage; spell it one way"
-                )
-        return Difference(
-            {spelt[path]: item for path, item in now.items()},
-            {spelt[path]: file for path, file in difference.written.items()},
-            {spelt[path]: source for path, source in difference.renamed.items()},
-        )
-
     async def _account_for_the_rest(self, now: dict[str, Item]) -> None:
         """Look at what the work bears on, and the copy did not start with."""
         top, given = self._top, self._checkout.given
@@ -272,58 +233,6 @@ class WorkingCopy:
         self._note(path for path in beside if staged.kind(path) is Kind.MISSING)
         self._note(path for path in replaced if path != top)
 
-    def _check_undisturbed(self, staged: Staged, paths: Collection[str]) -> None:
-        if clashing := [
-            path
-            for path in paths
-            if not _is_same(
-                self._staged_files.get(path, _UNSTAGED), staged.files.get(path, _UNSTAGED)
-            )
-        ]:
-            detail = "this transaction changed it both in a copy and by another call"
-            raise ConflictError(ConflictReason.FAILED_EXPECTATION, clashing, detail)
-
-    def _stage_removals(self, staged: Staged, gone: list[str], renamed: dict[str, str]) -> None:
-        targets = {source: path for path, source in renamed.items()}
-        for path in sorted(gone):
-            if self._checkout.given[path].kind in LEAVES:
-                staged.put(path, None)
-        for path in sorted(gone):
-            is_there = path and (self._existed or path != self._top) and path not in self._occupied
-            if self._checkout.given[path].kind is Kind.DIRECTORY and is_there:
-                staged.move_directory(path, targets.get(path))
-
-    def _stage_writes(self, staged: Staged, difference: Difference) -> None:
-        for path, (part, origin, mode, executable, force) in difference.written.items():
-            old = (origin and self._staged_files.get(origin)) or _UNSTAGED
-            if origin not in (None, path):
-                staged.put(path, replace(old, like=old.like or origin))
-                is_another = old is not _UNSTAGED and old.readers is None
-            else:
-                is_another = not self._replace and self._staged_files.get(path, _UNSTAGED) is None
-            if is_another:  # It must not take the mode of a stored file of this name.
-                mode = mode or difference.now[path].mode
-            staged.write(
-                path,
-                part,
-                mode=mode,
-                executable=executable,
-                readers=old.readers,
-                group=old.group,
-                force=force,
-            )
-
-    def _stage_empty_directories(
-        self, staged: Staged, now: dict[str, Item], gone: list[str]
-    ) -> None:
-        """Any other is implied by its files. So may one have been that has lost them."""
-        filled, emptied = ({path.rpartition("/")[0] for path in paths} for paths in (now, gone))
-        for path, item in now.items():
-            if path and item.kind is Kind.DIRECTORY and path not in filled:
-                old = self._checkout.given.get(path)
-                if old is None or old.kind is not Kind.DIRECTORY or path in emptied:
-                    staged.make_directory(path, like=path)
-
 
 def _check_inside(top: str, links: dict[str, str]) -> None:
     """Through any other link, code that works on the copy would change real files."""
@@ -337,13 +246,3 @@ def _check_inside(top: str, links: dict[str, str]) -> None:
                 f"cannot copy {top or '.'!r}: the symbolic link {join(top, error.link)!r} {why}; "
                 "stage a directory that holds both ends, or pass replace=True"
             ) from None
-
-
-def _is_same(old: StagedFile | None, new: StagedFile | None) -> bool:
-    """Content can move from memory to a slot at any time, and that is no change."""
-    if old is new or old is None or new is None:
-        return old is new
-    match old.parts(), new.parts():
-        case [bytes() as data], [Blob() as blob]:
-            return hashlib.sha256(data).hexdigest() == blob.sha256
-    return False
