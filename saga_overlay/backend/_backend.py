@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, Protocol, TypeAlias
 
 from saga_overlay._model.errors import UnsupportedError
 from saga_overlay._model.results import Capabilities
@@ -84,6 +85,21 @@ class Neighbour:
     location: str = ""
     #: Opens it, for writing or not. The caller closes it.
     open: Callable[[bool], Backend] = field(compare=False)
+
+
+class Overlayfs(Protocol):
+    """Shows one command a folder, the *upper*, on top of the root. The methods block."""
+
+    def entrance(self, upper: str, work: str) -> tuple[str, tuple[object, ...]]:
+        """A script whose ``enter`` mounts it for the calling process, and that one's arguments."""
+
+    def hide(self, local: str) -> None:
+        """Make a whiteout at this place in the upper."""
+
+    def is_whiteout(self, status: os.stat_result) -> bool: ...
+
+    def flatten(self, upper: str, tick: Tick) -> set[str]:
+        """Make its directories plain. Returns those that hid all that the root has there."""
 
 
 class Readable(abc.ABC):
@@ -290,6 +306,10 @@ class Backend(Readable):
 
         With ``create``, one is made durably if there is none. Rivals may each make one.
         """
+
+    def overlayfs(self) -> Overlayfs:
+        """Raises :class:`UnsupportedError` with the reason, if it is known not to work here."""
+        raise UnsupportedError("the store is not a directory of this machine")
 
     def diagnose(self) -> Sequence[str]:
         """Probe the storage afresh, and say in sentences why it lacks what it lacks."""

@@ -47,6 +47,7 @@ from saga_overlay_backends.local._capture import Capture
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._journal import Contents, JournalFile
 from saga_overlay_backends.local._neighbours import Neighbourhood
+from saga_overlay_backends.local._overlayfs import Overlayfs
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._retention import LocalRetention, open_archived
 from saga_overlay_backends.local._root import Root
@@ -350,6 +351,15 @@ class LocalBackend(Backend):
     def store_ids(self, *, create: bool) -> list[str]:
         with self._state() as state:
             return [] if state is None else store_ids(state, create=create, durable=self._durable)
+
+    def overlayfs(self) -> Overlayfs:
+        self._root.check()
+        if self._root.volume.remote:
+            raise UnsupportedError("the root is on a network or FUSE file system")
+        if self._fold is not None:
+            raise UnsupportedError("the root's file system ignores letter case or Unicode form")
+        with Explained("open", self._root.path):
+            return Overlayfs(self._root.path)
 
     def close(self) -> None:
         self._root.close()
