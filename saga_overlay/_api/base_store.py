@@ -288,6 +288,7 @@ class BaseStore(OpenTarget):
 
         tx = Transaction(coordinator, reach)
         async with contextlib.AsyncExitStack() as joined:
+            joined.push_async_callback(tx._end_commands)
             joined.enter_context(_guarding(tx, watchers))
             if start is not None:
                 try:

@@ -7,6 +7,7 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from subprocess import PIPE, CompletedProcess
 from typing import Any, TypeVar, Unpack
 
 from saga_overlay._api.checks import check_paths
@@ -16,6 +17,8 @@ from saga_overlay._api.overlay_options import OverlayOptions, check_names
 from saga_overlay._api.sources import Opener, Source
 from saga_overlay._api.targets import OpenTarget, directory_of
 from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._commands.process import Command, Options, Process, Stream
+from saga_overlay._commands.runner import Isolation, Runner, Terms
 from saga_overlay._commit.branch import Branch
 from saga_overlay._model.digests import check_digest
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError
@@ -42,6 +45,7 @@ class OverlayFiles(Files):
     def __init__(self, branch: Branch, gate: Gate) -> None:
         super().__init__(branch.changes, gate)
         self._branch = branch
+        self._commands = Runner()
 
     @must_be_awaited
     async def apply_overlay(self, source: Source, **options: Unpack[OverlayOptions]) -> str:
@@ -70,6 +74,45 @@ class OverlayFiles(Files):
             selection = Selection(self._private(), source, check_paths(paths))
             await selection.load(discarding=False)
             await Application(self._changes, selection, force=False).stage(self._gate.check)
+
+    @must_be_awaited
+    async def run_process(
+        self,
+        command: Command,
+        *,
+        cwd: PathArg | None = "",
+        exclude: str | Iterable[str] = (),
+        isolation: Isolation = "auto",
+        check: bool = True,
+        env: Mapping[str, str] | None = None,
+        input: bytes | None = None,
+        stdin: Stream = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        start_new_session: bool = False,
+        pass_fds: Sequence[int] = (),
+        umask: int = -1,
+    ) -> CompletedProcess[bytes]:
+        """Run a command on the transaction's files, and stage what it changes below the root.
+
+        Nothing is staged if it is killed or cancelled, or fails under ``check``. It is no sandbox.
+        """
+        options = Options(input, stdin, stdout, stderr, start_new_session, pass_fds, umask)
+        process = Process(command, env, options)
+        return await self._run_process(process, cwd, exclude, isolation, check=check)
+
+    async def _run_process(
+        self,
+        process: Process,
+        cwd: PathArg | None,
+        exclude: str | Iterable[str],
+        isolation: str,
+        *,
+        check: bool,
+    ) -> CompletedProcess[bytes]:
+        async with self._gate:
+            terms = Terms(cwd, exclude, isolation, check)
+            return await self._commands.run(self._changes, process, terms, self._gate.check)
 
     def _private(self) -> ChangeSet:
         self._gate.add(self._branch.private)

@@ -17,6 +17,7 @@ from saga_overlay._api.files import must_be_awaited
 from saga_overlay._api.gate import Gate, leave
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.targets import StoreOptions, Target
+from saga_overlay._commands.runner import close_all
 from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._model.errors import (
@@ -270,6 +271,11 @@ class Transaction(OverlayFiles):
     def _close(self, cause: BaseException | None) -> None:
         self._coordinator.close(cause)
         self._gate.wake()  # The calls that wait there now fail.
+        for files in (self, *self._participants):
+            files._commands.stop()
+
+    async def _end_commands(self) -> None:
+        await close_all([files._commands for files in (self, *self._participants)])
 
     def _check_step(self, step: Step, args: Any) -> str:
         self._gate.check()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
+from subprocess import PIPE, CompletedProcess
 from typing import Any, Literal, TypeAlias, TypeVar, Unpack, final, overload
 
 import saga_overlay as so
@@ -23,6 +24,8 @@ from saga_overlay._api.overlay_options import (
 from saga_overlay._api.overlays import Targets
 from saga_overlay._api.sources import Source
 from saga_overlay._api.targets import OpenTarget, StoreOptions, Target
+from saga_overlay._commands.process import Command, Stream
+from saga_overlay._commands.runner import Isolation
 from saga_overlay._model.paths import PathArg
 from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import (
@@ -169,6 +172,44 @@ class _Files(Blocking[_F]):
         A file that has changed since the draft first changed it is a conflict.
         """
         self._bridge.call(self._inner.apply_draft, admit_source(draft), paths)
+
+    def run_process(
+        self,
+        command: Command,
+        *,
+        cwd: PathArg | None = "",
+        exclude: str | Iterable[str] = (),
+        isolation: Isolation = "auto",
+        check: bool = True,
+        env: Mapping[str, str] | None = None,
+        input: bytes | None = None,
+        stdin: Stream = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        start_new_session: bool = False,
+        pass_fds: Sequence[int] = (),
+        umask: int = -1,
+    ) -> CompletedProcess[bytes]:
+        """Run a command on the transaction's files, and stage what it changes below the root.
+
+        Nothing is staged if it is killed or cancelled, or fails under ``check``. It is no sandbox.
+        """
+        return self._bridge.call(
+            self._inner.run_process,
+            command,
+            cwd=cwd,
+            exclude=exclude,
+            isolation=isolation,
+            check=check,
+            env=env,
+            input=input,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=start_new_session,
+            pass_fds=pass_fds,
+            umask=umask,
+        )
 
 
 @final
