@@ -4,13 +4,14 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 import anyio
 
 import saga_overlay as so
 from saga_overlay._cli.credentials import split_options
 from saga_overlay._cli.output import ProgressBar, Report, warn
-from saga_overlay._cli.signals import Watchdog, finishes_within
+from saga_overlay._cli.signals import Relay, Watchdog, finishes_within
 from saga_overlay._model.shell import command_line
 from saga_overlay._runtime.interrupts import loop_caller
 
@@ -22,8 +23,10 @@ _WRITING = {so.Phase.STAGING, so.Phase.PREPARING, so.Phase.PUBLISHING}
 class Run:
     """What a command gets while it runs."""
 
-    def __init__(self, bar: ProgressBar) -> None:
+    def __init__(self, bar: ProgressBar, own_failure: int | None = None) -> None:
         self.bar = bar
+        #: The one exit code for all errors, where the others are another program's.
+        self.own_failure = own_failure
         #: Set once the outcome is fixed, after which a signal comes too late to change it.
         self.report: Report | None = None
         #: Those in which it runs a transaction of its own.
@@ -70,7 +73,7 @@ class Run:
             f"stopped by {by}, but the storage does not answer, so some files may be new\n"
             f"repair it with: {repair}"
         )
-        return Report.failure("Interrupted", message, 4, commands=[repair])
+        return Report.failure("Interrupted", message, self.own_failure or 4, commands=[repair])
 
     def _is_half_done(self) -> bool:
         return so.Phase.PUBLISHING in self._phases and so.Phase.ROLLED_BACK not in self._phases
@@ -86,16 +89,19 @@ def execute(
     command: Callable[[Run], Awaitable[Report]],
     as_json: bool,
     storage_options: Sequence[str] | None = None,
+    *,
+    relay: Relay | None = None,
+    own_failure: int | None = None,
 ) -> int:
     """The commands that its report suggests get those ``storage_options`` that are no secret."""
-    run = Run(ProgressBar(os.isatty(2) and not as_json))
+    run = Run(ProgressBar(os.isatty(2) and not as_json), own_failure)
 
     def show(report: Report) -> int:
         run.bar.close()
         return report.with_options(*split_options(storage_options)).show(as_json)
 
     watchdog = Watchdog(run.is_rolling_back, run.stopped, show)
-    watchdog.start()
+    watchdog.start(relay)
     logger, handler = logging.getLogger("saga_overlay"), _Warnings()
     logger.addHandler(handler)
     try:
@@ -121,5 +127,6 @@ async def _supervise(
             try:
                 run.report = await command(run)
             except so.SagaError as error:
-                run.report = Report.of_error(error)
+                report = Report.of_error(error)
+                run.report = replace(report, exit_code=run.own_failure or report.exit_code)
         group.cancel_scope.cancel()

@@ -8,7 +8,9 @@ import atexit
 import contextlib
 import os
 import queue
+import resource
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +26,50 @@ class Stopped(Protocol):
     """Makes the report. ``cut_short`` says that the command has not ended by itself."""
 
     def __call__(self, by: str, exit_code: int, *, cut_short: bool) -> Report: ...
+
+
+class Relay:
+    """While another program runs in this one's place, the signals are that one's."""
+
+    def __init__(self) -> None:
+        #: Signals the program. False if it is not running.
+        self.send: Callable[[int], bool] = lambda _: False
+        #: The requests to stop that have come. A key that the program is sent is none.
+        self.received: list[int] = []
+
+    def start(self, otherwise: Callable[[int], None]) -> None:
+        """Call it before any thread starts, since each must inherit the mask."""
+        names = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+        numbers = {signal.Signals[name] for name in names}
+        numbers -= {number for number in numbers if signal.getsignal(number) is signal.SIG_IGN}
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(
+            target=self._listen, args=(numbers, otherwise), name="saga-overlay", daemon=True
+        ).start()
+
+    def _listen(self, numbers: set[int], otherwise: Callable[[int], None]) -> NoReturn:
+        while True:
+            if sys.platform == "darwin":
+                number, is_from_kernel = int(signal.sigwait(numbers)), True
+            else:
+                info = signal.sigwaitinfo(numbers)
+                number, is_from_kernel = info.si_signo, info.si_code > 0
+            # The terminal sends a key's signal to the program too, which decides what it means.
+            if is_from_kernel and number in (signal.SIGINT, signal.SIGQUIT) and self.send(0):
+                continue
+            if number not in (signal.SIGUSR1, signal.SIGUSR2):
+                self.received.append(number)
+            if not self.send(number):
+                otherwise(number)
+
+
+def die_of(number: int) -> None:
+    """As the program did. A shell stops its script only if Ctrl-C has killed its child."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # SIGKILL has no handler.
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
 
 
 class Watchdog:
@@ -43,13 +89,15 @@ class Watchdog:
         self._last_word = threading.Lock()
         self._exit_code: int | None = None
 
-    def start(self) -> None:
+    def start(self, relay: Relay | None = None) -> None:
         """It stays on duty until the process is gone, whose exit code must stay true."""
+        if relay is not None:
+            relay.start(self._receive)
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As nohup leaves it.
             numbers.append(signal.SIGHUP)
         threading.Thread(target=self._watch, name="saga-overlay", daemon=True).start()
-        for number in numbers:
+        for number in numbers if relay is None else ():
             signal.signal(number, self._receive)
             # As it shuts down, Python puts the default back in place of a handler.
             atexit.register(signal.signal, number, signal.SIG_IGN)
@@ -69,7 +117,7 @@ class Watchdog:
         self._last_word.acquire()
         return self._tell(report or self._interrupted(cut_short=False))
 
-    def _receive(self, number: int, frame: object) -> None:
+    def _receive(self, number: int, frame: object = None) -> None:
         if self._signal is None:
             self._signal = signal.Signals(number)
             self._alarm.put(number)

@@ -74,13 +74,14 @@ class Process:
         self._lock = threading.Lock()
         self._control: socket.socket | None = None
         self._said = bytearray()
-        self._stopped = False
+        self._stopped = self._was_signalled = False
 
     def signal(self, number: int) -> bool:
         """False if the command is not running. As with ``kill``, 0 only asks that."""
         with self._lock:
-            if self._control is None or self._said != b"started\n":
+            if self._control is None:
                 return False
+            self._was_signalled = True
             with contextlib.suppress(OSError):
                 self._control.send(bytes([number]))
             return True
@@ -110,10 +111,11 @@ class Process:
                 with self._lock:
                     self._control = None
                     ours.close()
-        match self._said.decode().removeprefix("started\n").rstrip("\n").split(" ", 3):
+        match self._said.decode().split(" ", 3):
             case ["exit", code]:
                 return int(code)
             case ["failed", "enter", code, what]:
+                self._stopped |= self._was_signalled  # A second attempt would miss that signal.
                 raise NoEntranceError(f"this process cannot {what}: {os.strerror(int(code))}")
             case ["failed", stage, code, _]:
                 name = launch.cwd if stage == "chdir" else self.words[0]

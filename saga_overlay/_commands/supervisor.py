@@ -1,8 +1,8 @@
 """A program that runs one command, and ends every process of it when it ends or its caller does.
 
 It reads a request from the socket that its argument names. After that each byte is a signal for the
-command, and the end of the stream stops it. It answers in lines: ``started`` and then
-``exit CODE``, or ``failed STAGE ERRNO WHAT``.
+command, and the end of the stream stops it. It answers with ``exit CODE``, or with
+``failed STAGE ERRNO WHAT``.
 
 It starts for each command, so it imports nothing of the library, and little else.
 """
@@ -42,9 +42,12 @@ def main(control: int, caller: int) -> None:
     _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     failure, teller = os.pipe()
+    missed = _signal.sigpending()
     if not (command := os.fork()):
         stage = "chdir"
         try:
+            for number in missed:  # Such as a Ctrl-C that came before there was a command.
+                os.kill(os.getpid(), number)
             # After the mount, or the command would be in the directory beneath it.
             os.chdir(request["cwd"])
             stage = "exec"
@@ -60,7 +63,6 @@ def main(control: int, caller: int) -> None:
         os.setpgid(0, 0)
         os.close(teller)
         if not (last_word := os.read(failure, 100).decode()):
-            _say(control, "started")
             last_word = f"exit {_wait(command, control, woken, caller)}"
     finally:
         _end_all(command)
@@ -161,7 +163,7 @@ def _read_some(descriptor: int, most: int = 4096) -> bytes:
 
 def _say(control: int, line: str) -> None:
     try:
-        os.write(control, f"{line}\n".encode())
+        os.write(control, line.encode())
     except ConnectionError:
         return
 

@@ -135,7 +135,7 @@ def _dissolve(area: _Area) -> None:
     try:
         for name in {*os.listdir(area.path)} - {_LOCK}:
             delete(area.path / name)
-        os.unlink(area.path / _LOCK)
+        (area.path / _LOCK).unlink(missing_ok=True)
     finally:
         os.close(area.lock)
     area.path.rmdir()
