@@ -13,6 +13,7 @@ from saga_overlay._api.targets import directory_of, share_options
 from saga_overlay._cli import arguments, drafts, overlays, reports
 from saga_overlay._cli.options import Json, Lease, StorageOption, Target, Targets
 from saga_overlay._cli.output import Report, diff_for
+from saga_overlay._cli.run import OWN_FAILURE, run, with_isolation
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._model.errors import redact
 from saga_overlay._model.results import Resolve
@@ -57,7 +58,7 @@ def _options(
     pass
 
 
-for _command in overlays.COMMANDS:
+for _command in (run, *overlays.COMMANDS):
     app.command()(_command)
 app.add_typer(drafts.app, name="draft")
 
@@ -253,7 +254,8 @@ def doctor(target: Target, storage_option: StorageOption = None, as_json: Json =
         async with so.open_store(target, storage_options=options, create=create) as store:
             notes = await io(store._backend.diagnose)
             pending = await store._context.recoverer.pending(run.on_event)
-            return reports.diagnosis(store.capabilities, notes, pending, store.location)
+            report = reports.diagnosis(store.capabilities, notes, pending, store.location)
+            return await with_isolation(report, store)
 
     return execute(command, as_json, storage_option)
 
@@ -279,7 +281,8 @@ def main() -> NoReturn:
         code = app(words or ["--help"], prog_name="saga-overlay", standalone_mode=False)
     except typer.TyperException as error:
         message = f"{redact(error.format_message())} See 'saga-overlay --help'."
-        code = Report.failure("UsageError", message, 2).show("--json" in words)
+        code = OWN_FAILURE if words[:1] == ["run"] else 2
+        code = Report.failure("UsageError", message, code).show("--json" in words)
     except (KeyboardInterrupt, typer.Abort):
         code = 130
     sys.exit(code)

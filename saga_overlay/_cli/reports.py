@@ -166,7 +166,11 @@ def _time(time: datetime) -> str:
 
 
 def _summary(commit: so.Commit) -> str:
-    kinds = Counter(change.kind for change in commit.changes)
+    return summary(commit.changes)
+
+
+def summary(changes: Sequence[so.Change]) -> str:
+    kinds = Counter(change.kind for change in changes)
     words = {"add": "added", "modify": "modified", "append": "appended to", "delete": "deleted"}
     told = [f"{number:,} {words[kind]}" for kind, number in sorted(kinds.items())]
     return ", ".join(told) or "no files changed"
