@@ -71,6 +71,7 @@ class _File:
     data: bytes
     mode: int = 0o644
     serial: int = field(default_factory=itertools.count().__next__)
+    time: int = field(default_factory=lambda: time.time_ns() // 1000)
 
     def entry(self) -> Entry:
         sha256 = hashlib.sha256(self.data).hexdigest()
@@ -79,7 +80,7 @@ class _File:
             size=len(self.data),
             sha256=sha256,
             mode=self.mode,
-            version=str(self.serial),
+            version=f"{self.serial}:{self.time}",
         )
 
 
@@ -148,6 +149,10 @@ class MemoryBackend(Backend):
     ) -> dict[str, Entry]:
         tick(len(paths))
         return {path: self._entry(path) for path in paths}
+
+    def modified(self, path: str, displacer: Operation | None = None) -> int | None:
+        entry = displacer.before if displacer else self._entry(path)
+        return int(entry.version.partition(":")[2]) if entry.kind is Kind.FILE else None
 
     def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None = None) -> dict[str, Kind]:
         found: dict[str, Kind] = {}

@@ -25,11 +25,13 @@ def read_before(backend: Backend, path: str, id: str, tick: Tick) -> bytes:
             is_sure = past.is_as_left(trace)
         else:
             # The history knows it only later, or not at all, so its time is all there is to go by.
-            found = [done.traces[path] for done in commits if path in done.traces]
-            oldest = found[-1].operations[0].before if found else past.present[path]
-            is_sure = (backend.modified(oldest) or 0) <= entries[-1].note.time
+            found = [done.traces[path].operations[0] for done in commits if path in done.traces]
+            displacer = found[-1] if found else None
+            if (displacer.before if displacer else past.present[path]).kind in LEAVES:
+                time = backend.modified(path, displacer)
+                is_sure = time is not None and time <= entries[-1].note.time
     if not is_sure:
-        detail = f"it changed outside the history, so what it was before {id} is not known"
+        detail = f"it may have changed outside the history, so what it was before {id} is not known"
         raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
     require_file(path, source.entry.kind)
     version = past.version(path)

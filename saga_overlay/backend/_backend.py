@@ -155,8 +155,11 @@ class Backend(Readable):
     @abc.abstractmethod
     def retention(self) -> Retention: ...
 
-    def modified(self, entry: Entry) -> int | None:
-        """When a file was last written, in microseconds, if its entry tells. It does not block."""
+    def modified(self, path: str, displacer: Operation | None = None) -> int | None:
+        """When a file was last changed or moved, in microseconds, if the storage tells.
+
+        With an operation from the history, it is about the version which that one found.
+        """
         return None
 
     def indexed(

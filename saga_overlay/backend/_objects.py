@@ -30,13 +30,15 @@ class Attributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @final
 class Stat(Struct, frozen=True, kw_only=True, gc=False):
-    """An object. An adapter gives ``size``, ``version`` and ``attributes``, and leaves the rest."""
+    """An object. An adapter gives the fields from ``size`` to ``modified``, and leaves the rest."""
 
     kind: Kind = Kind.FILE
     size: int = 0
     version: str = ""
     #: ``None`` if the request does not tell them.
     attributes: Attributes | None = None
+    #: When it was written, in seconds since the epoch, if the storage tells.
+    modified: float | None = None
     #: If false, ``attributes`` is partial, and the rest takes another request.
     complete: bool = True
     tagged: bool = False

@@ -1,6 +1,7 @@
 """Going back over several commits, in a history that may have holes."""
 
 import itertools
+import time
 
 import pytest
 
@@ -153,16 +154,28 @@ def test_death_at_each_write_of_a_rewind(tmp_path, calls):
     assert set(states) == {0, 1}
 
 
-def test_a_file_that_the_history_meets_only_later_is_judged_by_its_time(disk):
-    disk.fill({"same": b"same", "later": b"same", "edited": b"old"})
-    with sync.open_store(disk.root) as store:
+def test_a_file_that_the_history_meets_only_later_is_judged_by_its_time(storage):
+    storage.fill({"same": b"same", "later": b"same", "edited": b"old", "theirs": b"old"})
+    with sync.open_store(storage.target) as store:
         id = commit(store, lambda tx: tx.write("other", "other"))
+        time.sleep(1.05 if "://" in store.location else 0.02)
+        storage.fill({"theirs": b"new", "also theirs": b"new"})
         commit(store, lambda tx: (tx.write("edited", "new"), tx.write("new", "new")), False)
-        commit(store, lambda tx: (tx.append("edited", "!"), tx.append("later", "!")))
+        commit(store, lambda tx: [tx.append(p, "!") for p in ("edited", "later", "also theirs")])
         assert store.read("same", before=id) == store.read("later", before=id) == b"same"
-        for path in ("edited", "new"):
+        for path in ("edited", "new", "theirs", "also theirs"):
             with pytest.raises(so.ConflictError, match="outside the history"):
                 store.read(path, before=id)
+
+
+def test_a_file_that_was_renamed_into_place_is_not_taken_for_the_old_one(disk):
+    disk.fill({"a": b"old", "b": b"other"})
+    with sync.open_store(disk.root) as store:
+        id = commit(store, lambda tx: tx.write("other", "other"))
+        time.sleep(0.02)
+        (disk.root / "b").rename(disk.root / "a")
+        with pytest.raises(so.ConflictError, match="outside the history"):
+            store.read("a", before=id)
 
 
 def test_a_directory_that_came_and_went_where_a_file_was(disk):

@@ -28,3 +28,13 @@ def test_it_opens(bucket, proxy):
     assert bucket.s3("get_object_tagging", "tagged")["TagSet"] == [
         {"Key": "class", "Value": "secret"}
     ]
+
+
+@on("minio")
+def test_a_draft_is_committed_from_the_copies_of_its_entries(bucket, proxy):
+    sample = json.loads((Path(__file__).with_name("2") / "bucket_draft.json").read_text())
+    bucket.fill({name: base64.b64decode(text) for name, text in sample["files"].items()})
+    with bucket.open(proxy) as store:
+        store.draft("d", create=False).commit()
+    assert not [r for r in proxy.log if "/paths/" in r.path.partition("?")[0]]
+    assert bucket.files() == {name: name.encode() for name in "abcdefgh"}

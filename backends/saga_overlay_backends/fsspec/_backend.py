@@ -38,7 +38,7 @@ from saga_overlay_backends.fsspec._capture import Capture
 from saga_overlay_backends.fsspec._lease import Lease
 from saga_overlay_backends.fsspec._life import Role
 from saga_overlay_backends.fsspec._marks import marks
-from saga_overlay_backends.fsspec._memo import Memo
+from saga_overlay_backends.fsspec._memo import Memo, modified
 from saga_overlay_backends.fsspec._neighbours import Neighbourhood
 from saga_overlay_backends.fsspec._reads import Reader, serialized
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
@@ -92,6 +92,11 @@ class FsspecBackend(Backend):
     ) -> dict[str, Entry]:
         most = math.inf if digest else -1
         return self._reader.inspect(paths, most, known or {}, serialized(tick))
+
+    def modified(self, path: str, displacer: Operation | None = None) -> int | None:
+        if displacer is not None:
+            return base.modified if (base := Memo.of(displacer).base) else None
+        return modified(stat) if (stat := self._remote.head(path)) else None
 
     def bases(self, paths: Collection[str], tick: Tick) -> dict[str, Entry]:
         most = SMALL if self._remote.driver.versioned else math.inf

@@ -15,7 +15,7 @@ import msgspec
 from saga_overlay.backend import Attributes, Stat, Tick
 from saga_overlay_backends.fsspec._content import Content, Stored
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
-from saga_overlay_backends.fsspec._memo import Saved
+from saga_overlay_backends.fsspec._memo import Saved, modified
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen
 from saga_overlay_backends.fsspec._remote import SMALL
@@ -54,14 +54,16 @@ class Backups:
 
     def add(self, path: str, slot: int, seen: Seen, tick: Tick) -> Saved:
         """A small file is safe only after :meth:`flush`."""
-        stat, data, offset, copy = seen.stat, seen.data, None, None
+        stat, data, sha256, offset, copy = seen.stat, seen.data, seen.sha256, None, None
         attributes = stat.attributes or PLAIN
         private = private_like(self.modes.of_copy(path, attributes))
         if data is None:
             name = f"backup-{slot}.*"
             self.keys.append(key := self._state.hide(name))
-            self._writer.save(key, [Stored(self._remote, path, stat)], private, tick)
-            if seen.sha256 is None and self._remote.driver.versioned:
+            original = Stored(self._remote, path, stat)
+            if not self._writer.save(key, [original], private, tick):
+                sha256 = sha256 or original.sha256()  # Its version may change, so is no proof.
+            if sha256 is None and self._remote.driver.versioned:
                 written = self._remote.head(key)
                 copy = written and (self._remote.location, written.version)
         else:
@@ -81,8 +83,9 @@ class Backups:
             name=name,
             offset=offset,
             size=stat.size,
-            sha256=seen.sha256,
+            sha256=sha256,
             version=stat.version,
+            modified=modified(stat),
             attributes=attributes,
             copy=copy,
         )

@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from saga_overlay.backend import JOURNAL_BYTES, ConflictError, JournalError
+from saga_overlay.backend import JOURNAL_BYTES, Attributes, ConflictError, JournalError
+from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._remote import RejectedError, Remote
 from saga_overlay_backends.fsspec._state import State, unguessable
 
@@ -19,6 +20,7 @@ class Cache:
 
     remote: Remote
     stem: str
+    attributes: Attributes = PLAIN
 
     def keys(self) -> list[str]:
         with contextlib.suppress(RejectedError):
@@ -40,6 +42,6 @@ class Cache:
     def save(self, data: bytes, earlier: Sequence[str]) -> str:
         state = State(self.remote, "", 0.0)
         key = f"{self.stem}-{time.time_ns() // 1000:014x}-{unguessable()}"
-        state.put(key, state.wrap(key, zlib.compress(data)))
+        state.put(key, state.wrap(key, zlib.compress(data)), attributes=self.attributes)
         self.remote.discard(earlier)
         return key

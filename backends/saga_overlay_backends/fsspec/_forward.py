@@ -38,6 +38,7 @@ from saga_overlay_backends.fsspec._content import (
 )
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
+from saga_overlay_backends.fsspec._entry_cache import EntryCache
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._memo import DIGEST, NONCE, Memo, Saved, nonce
@@ -55,6 +56,7 @@ class Forward:
         self._spool = spool
         self._remote = writer.remote
         self._modes = Modes(writer.remote)
+        self.entries = EntryCache(writer.remote)
         #: What was read before this may have had its metadata changed by a rival.
         self.claimed_at = now()
         self._batches = itertools.count(first)
@@ -189,6 +191,7 @@ class Forward:
             if is_marked(attributes) != was_marked:
                 self._writer.outlast_tick()
             self._sends[operation.slot] = self._writer.stage(path, content, attributes, tick)
+            self.entries.note(operation, content, attributes)
             bit = bit_of(Stat(attributes=attributes)) if self._remote.features.metadata else None
             after = replace(operation.after, mode=attributes.mode, executable=bit)
             operation = replace(operation, after=after)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Final
 
 import msgspec
@@ -30,6 +31,8 @@ class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: A large file is not fetched just for this.
     sha256: str | None = None
     version: str
+    #: As :func:`modified` gave it.
+    modified: int | None = None
     attributes: Attributes = PLAIN
     #: In place of a digest: the store's location, and the version that the backup had there.
     copy: tuple[str, str] | None = None
@@ -71,6 +74,14 @@ def batch_of(id: str, stat: Stat) -> int | None:
     text = stat.attributes.metadata.get(NONCE, "") if stat.attributes else ""
     writer, _, batch = text.partition("-")
     return int(batch) if writer == id and batch.isdecimal() else None
+
+
+def modified(stat: Stat) -> int | None:
+    """In microseconds. A server may round to seconds, but no write is older than its writer."""
+    if stat.modified is None:
+        return None
+    writer = re.match("[0-9a-f]{14}", (stat.attributes or PLAIN).metadata.get(NONCE, ""))
+    return max(int(stat.modified * 1e6), int(writer[0], 16) if writer else 0)
 
 
 def was_written_as(stat: Stat, entry: Entry) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import math
 import threading
 from collections import OrderedDict
@@ -25,6 +26,7 @@ from saga_overlay.backend import (
     temporary_file,
 )
 from saga_overlay_backends.fsspec._content import Stored
+from saga_overlay_backends.fsspec._entry_cache import cached_entries
 from saga_overlay_backends.fsspec._index import Index
 from saga_overlay_backends.fsspec._listings import IMPLIED, MANY, Listings
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
@@ -214,9 +216,13 @@ class Reader:
                 keep(path, file)
             return seen.stat.version if self._remote.driver.versioned else ""
 
-        wanted = [path for path in paths if listed.get(path, True)]
+        found = {}
+        for path, data in cached_entries(self._remote, listed):
+            keep(path, io.BytesIO(data))
+            found[path] = (listed[path] or IMPLIED).version
+        wanted = [path for path in paths if listed.get(path, True) and path not in found]
         versions = zip(wanted, self._remote.each(fetch, wanted), strict=True)
-        return {path: version for path, version in versions if version is not None}
+        return found | {path: version for path, version in versions if version is not None}
 
     def _entry(self, path: str, stat: Stat, sha256: str | None, *, ask: bool) -> Entry:
         """With ``ask``, a request is worth it to learn the executable bit."""

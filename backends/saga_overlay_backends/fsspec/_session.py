@@ -223,6 +223,8 @@ class RemoteSession(Session):
             self._records or self._role.has_adopted
         )
         self._leave_marks(operations)
+        if committed:
+            self._forward.entries.save(operations, self._judge.versions)
         # A lease or a claim that arrived after a commit's cleanup looks like an abort.
         archived = committed or (
             self._role.has_adopted and not operations and self._state.keys(HISTORY)

@@ -19,6 +19,7 @@ from saga_overlay.backend import (
     JOURNAL_BYTES,
     STATE_DIRECTORY,
     VACANT,
+    Attributes,
     Journal,
     JournalError,
     Kind,
@@ -193,6 +194,7 @@ class State:
         key: str,
         data: bytes,
         *,
+        attributes: Attributes = PLAIN,
         exclusive: bool = False,
         fence: Fence | None = None,
         write_status: WriteStatus | None = None,
@@ -209,7 +211,7 @@ class State:
 
         remote.write(
             key,
-            lambda: remote.driver.put(key, data, PLAIN, expect, self.scratch),
+            lambda: remote.driver.put(key, data, attributes, expect, self.scratch),
             landed,
             fence=fence,
             write_status=write_status,

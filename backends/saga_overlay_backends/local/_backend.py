@@ -143,8 +143,9 @@ class LocalBackend(Backend):
     def fold(self) -> folding.Fold | None:
         return self._fold
 
-    def modified(self, entry: Entry) -> int | None:
-        return Version.of(entry).modified
+    def modified(self, path: str, displacer: Operation | None = None) -> int | None:
+        entry = displacer.before if displacer else self.inspect([path], digest=False)[path]
+        return Version.of(entry).changed
 
     def inspect(
         self,

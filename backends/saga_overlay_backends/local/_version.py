@@ -43,10 +43,9 @@ class Version(Struct, frozen=True, gc=False):
         return self.signature.partition(":")[0]
 
     @property
-    def modified(self) -> int | None:
-        """In microseconds."""
-        times = self.signature.split(":")[2:3]
-        return next((int(ns) // 1000 for ns in times if ns.isdecimal() and len(ns) < 21), None)
+    def changed(self) -> int | None:
+        """In microseconds. A rename or ``cp -p`` leaves the modification time, but not this."""
+        return int(self.stamp) // 1000 if self.stamp.isdecimal() and len(self.stamp) < 21 else None
 
     @property
     def owners(self) -> tuple[int, ...]:

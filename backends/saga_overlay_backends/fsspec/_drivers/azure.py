@@ -309,6 +309,7 @@ def _stat(blob: Any, size: int) -> Stat:
         kind=Kind.DIRECTORY if _is_folder(blob) else Kind.FILE,
         size=size,
         version=blob.etag.strip('"'),
+        modified=blob.last_modified and blob.last_modified.timestamp(),
         attributes=Attributes(
             headers={name: value for name, value in values.items() if value},
             metadata=dict(blob.metadata or {}),

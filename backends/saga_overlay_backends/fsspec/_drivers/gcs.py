@@ -10,6 +10,7 @@ import itertools
 import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Final
 from urllib.parse import quote, urlencode
 
@@ -76,6 +77,7 @@ class GCS(BucketDriver):
             size=int(found["size"]),
             version=str(found["generation"]),
             attributes=Attributes(headers=headers, metadata=found.get("metadata") or {}),
+            modified=datetime.fromisoformat(found["timeCreated"]).timestamp(),
         )
 
     def get(self, key: str, start: int, end: int) -> tuple[Stat, bytes] | None:

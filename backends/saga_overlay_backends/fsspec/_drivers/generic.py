@@ -9,6 +9,7 @@ import secrets
 import stat as modes
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, BinaryIO, Final
 
 from fsspec import AbstractFileSystem
@@ -398,10 +399,13 @@ def _stat(info: Mapping[str, Any]) -> Stat:
     kind = Kind.OTHER if info.get("islink") else _KINDS.get(info["type"], Kind.OTHER)
     size = int(info.get("size") or 0) if kind is Kind.FILE else 0
     mode, uid, gid = info.get("mode", info.get("permissions")), info.get("uid"), info.get("gid")
+    written = info.get("mtime") or info.get("created")
+    seconds = written.timestamp() if isinstance(written, datetime) else written
     return Stat(
         kind=kind,
         size=size,
-        version=f"{size} {info.get('mtime') or info.get('created') or ''}",
+        version=f"{size} {written or ''}",
+        modified=seconds if isinstance(seconds, int | float) else None,
         attributes=Attributes(
             mode=modes.S_IMODE(mode) if isinstance(mode, int) else None,
             metadata={_OWNERS: f"{uid}:{gid}"} if type(uid) is type(gid) is int else {},

@@ -53,7 +53,8 @@ def stat_of(reply: Mapping[str, Any], size: int, *, complete: bool) -> Stat:
         attributes=Attributes(headers=headers, metadata=metadata),
         complete=complete and not reply.get("TagCount"),
         tagged=bool(reply.get("TagCount")),
-        written=written(reply.get("LastModified")),
+        modified=time.timestamp() if (time := reply.get("LastModified")) else None,
+        written=written(time),
         obstacle=f"it is in the archive class {tier}; {ARCHIVED}" if archived else "",
     )
 
