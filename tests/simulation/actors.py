@@ -160,7 +160,8 @@ class Actor:
         """What an operator does once all is quiet."""
         if (await self.recover(stores)).unresolved and resolve:
             await self.recover(stores, resolve)
-        if any("/private/heads/" in key for key in self.network.bucket.objects):
+        # A head that arrives after its lease, which the lawless regime allows, is a second draft.
+        for _ in [key for key in self.network.bucket.objects if "/private/heads/" in key]:
             await self.review("force")
         objects = dict(self.network.bucket.objects)
         if self.ledger.detached and not self.ledger.reports[-1].unresolved:

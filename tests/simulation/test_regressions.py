@@ -3,6 +3,7 @@
 import pytest
 
 from tests.simulation import schedule
+from tests.simulation.bucket import LARGE
 from tests.simulation.network import Fault
 from tests.simulation.sandbox import sandbox
 from tests.simulation.scenarios import FILE, Job, Scenario
@@ -27,6 +28,14 @@ def case(jobs, *faults, files=None, **options):
 CASES = {
     "a write arrives in the second lease after its request broke off": case(
         [owner(WRITE, *FAIL)], Fault("owner", FILE, "twice", 1.7)
+    ),
+    "a copy for a backup arrives after its retry": case(
+        [owner(("write", "A/a", b"new"), *FAIL)],
+        Fault("owner", "^COPY", "lose"),
+        Fault("owner", "^COPY", "delay", 1.0),
+        Fault("owner", FILE, "delay", 1.5),
+        files={"A/a": b"old".ljust(LARGE + 8)},
+        dialect="gcs",
     ),
     "a restore of the same content gets no reply": case(
         [owner(("write", "A/a", b"old"), *FAIL)], Fault("owner", FILE, "drop", after=1)

@@ -164,17 +164,28 @@ class Writer:
 
     def save(
         self, key: str, content: Content, attributes: Attributes, tick: Tick = no_tick
-    ) -> None:
-        """Write a private key. A whole object is copied on the server, if it can be."""
+    ) -> bool:
+        """Write a private key. A whole object is copied on the server, if it can be.
+
+        Returns whether that is final. If not, a request that got no answer may yet arrive, and give
+        the same content another version.
+        """
         remote, source = self.remote, content[0] if len(content) == 1 else None
+        status = WriteStatus()
+
+        def copy(source: Stored) -> bool:
+            status.in_flight += 1
+            copied = remote.driver.copy(source.key, source.stat, key, attributes)
+            status.in_flight -= 1
+            return copied
+
         try:
             if isinstance(source, Stored) and remote.repeat(
-                "copy",
-                source.key,
-                lambda: remote.driver.copy(source.key, source.stat, key, attributes),
+                "copy", source.key, functools.partial(copy, source)
             ):
-                return
+                return not status.in_flight
         except RejectedError as error:
+            status.in_flight -= 1
             # A server that will not copy may still let the bytes through the client.
             if error.status == UNMET and isinstance(source, Stored):
                 raise ConflictError(ConflictReason.DRIFT, [source.key]) from None
@@ -185,9 +196,10 @@ class Writer:
             return stat if stat and stat.size == size_of(content) else None
 
         try:
-            remote.write(key, lambda: send(None), landed)
+            remote.write(key, lambda: send(None), landed, write_status=status)
         except UnmetError:
             raise ConflictError(ConflictReason.DRIFT, [getattr(source, "key", key)]) from None
+        return not status.in_flight
 
     def _is_joinable(self, content: Content) -> bool:
         first = content[0] if content else None
