@@ -10,7 +10,8 @@ from typing import Protocol
 from saga_overlay._agents import text
 from saga_overlay._agents.paths import SPECIAL, not_regular, os_error
 from saga_overlay._agents.view import View
-from saga_overlay.backend import Kind
+from saga_overlay._model.paths import is_within
+from saga_overlay.backend import LEAVES, Kind
 
 
 class Operation(Protocol):
@@ -107,8 +108,8 @@ class Delete:
     def paths(self) -> Sequence[str]:
         return [self.path]
 
-    async def apply(self, view: View) -> dict[str, int]:
-        """The size of each file. One that is added or grows later is not deleted unseen."""
+    async def apply(self, view: View) -> dict[str, str | None]:
+        """The digest of each file. One that is added or changed later is not deleted unseen."""
         top = await view.locate(self.path, new=False, last=False)
         kind = (await view.info(top)).kind
         if kind is Kind.MISSING:
@@ -121,10 +122,35 @@ class Delete:
                 raise not_regular(path)
             if kind is Kind.SKIPPED:
                 raise os_error(errno.EACCES, path.rpartition("/")[0])
-        infos = await view.infos(path for path, kind in found.items() if kind is Kind.FILE)
+        digests = await view.digests([path for path, kind in found.items() if kind in LEAVES])
         for path in [top] if top else [path for path in found if "/" not in path]:
             await view.remove(path, found.get(path, Kind.DIRECTORY))
-        return {path: info.size for path, info in infos.items()}
+        return digests
+
+
+@dataclass(frozen=True)
+class Except:
+    """An operation of which a person has discarded a part."""
+
+    operation: Operation
+    discarded: Sequence[str]
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return self.operation.paths
+
+    async def apply(self, view: View) -> object:
+        result = await view.apply_except(lambda: self.operation.apply(view), self.discarded)
+        return self.of(result)
+
+    def of(self, result: object) -> object:
+        """The part of the operation's result that is still relied on."""
+        if not isinstance(result, dict):
+            return result
+        return {path: digest for path, digest in result.items() if not self.covers(path)}
+
+    def covers(self, path: str) -> bool:
+        return any(is_within(path, top) for top in self.discarded)
 
 
 async def _in_the_way(view: View, path: str) -> OSError | None:

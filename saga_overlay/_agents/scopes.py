@@ -11,9 +11,9 @@ import asyncio
 import enum
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from saga_overlay._agents.operations import Operation, Read, RefusalError
+from saga_overlay._agents.operations import Except, Operation, Read, RefusalError
 from saga_overlay._agents.text import MismatchError
 from saga_overlay._agents.view import View
 from saga_overlay._changes.base import Base
@@ -65,6 +65,20 @@ class Scope:
         self.changes.merge(changes)
         self.calls += calls
 
+    def discard(self, paths: Sequence[str]) -> None:
+        """Forget its changes at and below these real paths, and what it has read there."""
+        calls = []
+        for call in self.calls:
+            rest = Except(call.operation, paths)
+            if all(map(rest.covers, rest.paths)):
+                continue
+            is_read = isinstance(call.operation, Read)
+            calls.append(
+                call if is_read else replace(call, operation=rest, result=rest.of(call.result))
+            )
+        self.calls = calls
+        self.changes.staged.forget(paths)
+
     def end(self, state: ScopeState) -> None:
         """A scope that outlives this one then sees through it."""
         self.state = state
@@ -103,7 +117,7 @@ async def replay(calls: Sequence[Call], view: View) -> Sequence[Call]:
     def relied_on(result: object) -> object:
         """A delete does not conflict with the artifacts that the same scope wrote after it."""
         if isinstance(result, dict):
-            return {path: size for path, size in result.items() if path not in stored}
+            return {path: digest for path, digest in result.items() if path not in stored}
         return result
 
     for call in calls:

@@ -116,6 +116,28 @@ class View:
             self._digests[path] = (await self._changes.entry(path)).sha256
         return self._digests[path]
 
+    async def digests(self, paths: Collection[str]) -> dict[str, str | None]:
+        """As :meth:`digest`, in one look."""
+        if stored := [p for p in paths if self._staged(p) is None and p not in self._digests]:
+            inspect = self._base.backend.inspect
+            found = await self._base.look(stored, lambda: inspect(stored, digest=True))
+            for path, entry in found.items():
+                self._changes.reads.saw(path, entry)
+                self._digests[path] = entry.sha256
+        return {path: await self.digest(path) for path in paths}
+
+    async def apply_except(self, work: Callable[[], Awaitable[_T]], paths: Collection[str]) -> _T:
+        """Keep what ``work`` stages, but not at or below these paths."""
+        self._changes.push()
+        try:
+            result = await work()
+            self._changes.staged.forget(paths)
+        except BaseException:
+            self._changes.pop(keep=False)
+            raise
+        self._changes.pop(keep=True)
+        return result
+
     async def listing(
         self, directory: str, *, deep: bool, budget: Budget | None = None
     ) -> dict[str, Kind]:

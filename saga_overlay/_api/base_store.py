@@ -29,8 +29,9 @@ from saga_overlay._api.transaction import Transaction
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import refuse_if_behind_link, require_file
-from saga_overlay._commit.coordinator import Coordinator
+from saga_overlay._commit.coordinator import Coordinator, new_id
 from saga_overlay._commit.store_context import StoreContext
+from saga_overlay._history.committed_files import CommittedBase
 from saga_overlay._history.snapshot import snapshot
 from saga_overlay._model.errors import (
     ConflictError,
@@ -45,15 +46,17 @@ from saga_overlay._model.results import (
     FileInfo,
     OnEvent,
 )
-from saga_overlay._private import heads, reviewing
+from saga_overlay._private import heads, keys, reviewing
 from saga_overlay._private.folder import Folder
 from saga_overlay._private.view import DraftView
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.lifecycle import State
+from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.finalizer import Finalizer
 from saga_overlay._runtime.interrupts import is_dropped, look
 from saga_overlay._runtime.monitor import Monitor
+from saga_overlay._runtime.relay import running_loop
 from saga_overlay.backend import Backend, Kind, Readable
 
 _T = TypeVar("_T")
@@ -85,6 +88,7 @@ class BaseStore(OpenTarget):
         self._open: set[Transaction] = set()
         self._closed = False
         self._pid = os.getpid()
+        self._loop = running_loop()
         #: This store and those it was opened from. Closing any of them ends its transactions.
         self._lineage: list[BaseStore] = [self, *(parent._lineage if parent else ())]
 
@@ -199,6 +203,23 @@ class BaseStore(OpenTarget):
             return path
         changes = ChangeSet(Base(self._files, Monitor("")), follows=True)
         return await (changes.locate_file if kind is Kind.FILE else changes.locate)(path)
+
+    def _committed_base(self, timeout: float, *, strict: bool = False) -> Base:
+        """For one short call that only looks, and must show nothing that is not committed."""
+        return self._context.files(self._committed_store(timeout, strict=strict))
+
+    def _committed_store(self, timeout: float, *, strict: bool) -> Base:
+        base = Base(self._backend, Monitor(id := new_id()))
+        # A store that is read-only must not be written in order to recover.
+        if not self._read_only:
+            base = RecoveringBase(id, self._context.recoverer, base.monitor, timeout)
+        return CommittedBase(self._backend, base, timeout, strict=strict)
+
+    async def _recall(self, key: str, timeout: float) -> str | None:
+        """The result that a key has been committed with, as JSON text. It only reads."""
+        base = self._committed_store(timeout, strict=True)
+        name = keys.entry_of(key, self._context.folder)
+        return await keys.recall(ChangeSet(base), base.backend, name, key)
 
     async def _was_done(self, once: Once, wait_timeout: float) -> bool:
         """After a run has failed: whether a rival with its key has committed."""

@@ -25,6 +25,7 @@ from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.finalizer import Finalizer
 from saga_overlay._runtime.interrupts import io_regardless, is_dropped, look
+from saga_overlay._runtime.relay import running_loop
 from saga_overlay.backend import Backend, OpenOptions, cancellation
 
 
@@ -54,7 +55,7 @@ async def open_store(
         raise InvalidInputError("storage_options must be a mapping")
     registry = target._context.recoverer.registry if isinstance(target, BaseStore) else Registry()
     for step in steps if isinstance(steps, Iterable) else [steps]:
-        registry.register(step)
+        registry.register(step, loop=running_loop())
     folder = None
     if ref := parse_ref(target):
         (folder, target), create = ref, False

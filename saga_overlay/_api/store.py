@@ -86,7 +86,7 @@ class Store(BaseStore):
 
     def register(self, step: Step, *, deps: Any = None) -> None:
         """Make a step known. Its callbacks get ``deps``, which is never journaled."""
-        self._context.recoverer.registry.register(step, deps)
+        self._context.recoverer.registry.register(step, deps, self._loop)
 
     def resume(
         self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None

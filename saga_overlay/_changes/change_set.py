@@ -109,7 +109,7 @@ class ChangeSet:
         upper = copy.copy(self)
         upper.staged, upper._earlier_overlays = Staged(self.staged), []
         if base is not None:
-            upper.base, upper.reads = base, Reads()
+            upper.base, upper.backend, upper.reads = base, base.backend, Reads()
         return upper
 
     def merge(self, fork: ChangeSet) -> None:

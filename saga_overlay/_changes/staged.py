@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, Final, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from saga_overlay._changes.refusals import not_a_directory, too_many_files
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, link_in_path
-from saga_overlay._model.paths import ancestors
+from saga_overlay._model.paths import ancestors, is_within
 from saga_overlay.backend import Entry, Kind, Operation
 
 
@@ -288,6 +288,27 @@ class Staged:
         lower.left |= self.left
         lower.cut |= self.cut
         lower.obsolete += self.obsolete
+
+    def forget(self, tops: Collection[str]) -> None:
+        """Take this layer's changes at and below some paths out of it."""
+
+        def stays(path: str) -> bool:
+            return not any(is_within(path, top) for top in tops)
+
+        files, made = dict(_own(self.files)), dict(_own(self._made))
+        removed, modes = list(_own(self.removed)), dict(_own(self._modes))
+        # What comes back needs the directories that it was in.
+        back = [path for path in (*files, *removed) if not stays(path)]
+        needed = {parent for path in back if not files.get(path) for parent in ancestors(path)}
+        self.clear()
+        for path in filter(stays, files):
+            self._set_file(path, files[path])
+        for path in filter(stays, made):
+            self._set_origin(path, made[path])
+        for path in filter(stays, removed):
+            if path not in needed:
+                self._remove(path)
+        self._modes.update({path: mode for path, mode in modes.items() if stays(path)})
 
     def clear(self) -> None:
         """Forget this layer's changes. Those above it then show what is beneath it."""

@@ -183,7 +183,8 @@ class Coordinator:
         await self._publish_and(ask)
         with self._running(step) as (run, context, shield):
             self._move(Move.ACT)
-            value = await callbacks.call(step.action, context, shield, cancellable=True)
+            action = (self.registry.get(step.name) or step).action
+            value = await callbacks.call(action, context, shield, cancellable=True)
             self._move(Move.LAND)
             result = json.loads(_keep_result(run, value))
         await self.resolve(None, Shield())

@@ -36,7 +36,8 @@ class StoreContext:
 
     def files(self, store: Base) -> Base:
         """What its change sets lie on, given what reads the store."""
-        return store if self.draft is None else DraftBase(self.draft, store)
+        draft = self.draft
+        return store if draft is None else DraftBase(draft.through(store.backend), store)
 
     @functools.cached_property
     def rivals(self) -> KnownRivals:

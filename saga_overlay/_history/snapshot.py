@@ -11,14 +11,14 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, Final, NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 import anyio
 
-from saga_overlay._changes.content import chunks, measure
 from saga_overlay._changes.reads import is_listed
 from saga_overlay._changes.spelling import Spelling
 from saga_overlay._history.captures import Capture, Captured
+from saga_overlay._history.originals import find_original
 from saga_overlay._history.prefixes import committed_prefix
 from saga_overlay._history.stillness import Again, until_still, visible_claimants
 from saga_overlay._model.errors import (
@@ -256,42 +256,7 @@ class _Taker:
         return _Pending(store, claimant, journal, covered)
 
     def _restore(self, found: _Pending, path: str, trace: Trace, *, captured: bool) -> None:
-        first, holder = trace.operations[0].before, trace.holder
-
-        def restored(read: Callable[[], Iterator[bytes]], size: int, sha256: str | None) -> bool:
-            """It begins with the original if so many of its bytes have that digest."""
-            start = measure(_start_of(read(), size))
-            if fits := start.size == size and sha256 in (None, start.sha256):
-                self._copies.restore(path, first, _start_of(read(), first.size))
-            return fits
-
-        copy = functools.partial(self._copies.read, path)
-        may_be_original = captured and (holder is None or first.sha256 is not None)
-        if may_be_original and restored(copy, first.size, first.sha256):
-            return
-        if holder is not None:
-            if backup := found.store.backend.open_backup(found.claimant.id, holder):
-                with backup:
-                    if restored(lambda: _from_start(backup), first.size, first.sha256):
-                        return
-            # Appended to, and then about to be replaced.
-            whole = holder.before
-            if (
-                captured
-                and first.sha256 is None
-                and whole.sha256
-                and restored(copy, whole.size, whole.sha256)
-            ):
-                return
-        raise found.again(f"the committed version of {path!r} is not to be found")
-
-
-def _from_start(file: BinaryIO) -> Iterator[bytes]:
-    file.seek(0)
-    return chunks(file)
-
-
-def _start_of(pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
-    while size and (piece := next(pieces, b"")[:size]):
-        size -= len(piece)
-        yield piece
+        present = functools.partial(self._copies.read, path) if captured else None
+        take = functools.partial(self._copies.restore, path, trace.operations[0].before)
+        if not find_original(found.store.backend, found.claimant.id, trace, present, take):
+            raise found.again(f"the committed version of {path!r} is not to be found")

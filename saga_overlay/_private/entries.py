@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from saga_overlay._changes.content import measure
 from saga_overlay._model.errors import SagaError, StorageError, UnsupportedError
 from saga_overlay._protocol.records import FORMAT
-from saga_overlay.backend import MISSING, Backend, Entry
+from saga_overlay.backend import MISSING, Entry, Readable
 
 #: No entry but a blob is larger.
 _BYTES: Final = 64 << 20
@@ -57,7 +57,7 @@ def decode(
 
 
 def fetch(
-    backend: Backend, paths: Collection[str], take: Callable[[str, bytes], object]
+    backend: Readable, paths: Collection[str], take: Callable[[str, bytes], object]
 ) -> dict[str, Entry]:
     """Give ``take`` each entry that exists, in any thread. Returns what was seen. Blocks."""
     seen = dict.fromkeys(paths, MISSING)

@@ -16,7 +16,7 @@ from saga_overlay._private.folder import Folder
 from saga_overlay._protocol.records import FORMAT
 from saga_overlay._recovery import journals
 from saga_overlay._runtime.monitor import logger
-from saga_overlay.backend import Backend, Entry, Kind
+from saga_overlay.backend import Backend, Entry, Kind, Readable
 
 _KEYS: Final = f"{PRIVATE}/keys"
 
@@ -34,7 +34,7 @@ def entry_of(key: str, draft: Folder | None) -> str:
     return f"{directory}/{entries.digest_of(key, 64)}{ENTRY_SUFFIX}"
 
 
-async def recall(private: ChangeSet, backend: Backend, name: str, key: str) -> str | None:
+async def recall(private: ChangeSet, backend: Readable, name: str, key: str) -> str | None:
     """The recorded result, as JSON text. It counts only once the transaction has validated it."""
     found: dict[str, bytes] = {}
 
@@ -56,11 +56,21 @@ async def recall(private: ChangeSet, backend: Backend, name: str, key: str) -> s
 
 
 def stage(
-    private: ChangeSet, name: str, key: str, result: str, quoted: Mapping[str, Entry]
+    private: ChangeSet,
+    name: str,
+    key: str,
+    result: str,
+    quoted: Mapping[str, Entry],
+    *,
+    secret: bool = False,
 ) -> None:
-    """The result may have content of the files in ``quoted``, so it is as closed as they are."""
+    """The result may have content of the files in ``quoted``, so it is as closed as they are.
+
+    A ``secret`` one is for this user alone.
+    """
     data = entries.encode(Key(format=FORMAT, key=key, time=journals.now(), result=result))
     modes = [entry.mode for entry in quoted.values() if entry.mode is not None]
+    modes += [0o600] if secret else []
     readers = functools.reduce(operator.and_, modes) if modes else None
     private.staged.put(name, StagedFile(chain=(data, None), readers=readers, copy_of=tuple(quoted)))
 

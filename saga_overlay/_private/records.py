@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import io
 from collections.abc import Collection, Iterator
@@ -16,7 +17,7 @@ from saga_overlay._model.links import is_link_target
 from saga_overlay._model.paths import ancestors, is_valid, is_within
 from saga_overlay._private import entries
 from saga_overlay._private.folder import Folder
-from saga_overlay.backend import MISSING, Backend, Entry, Kind, link_entry
+from saga_overlay.backend import MISSING, Backend, Entry, Kind, Readable, link_entry
 
 #: So much of a file's end is in its record. That spares a small file a second entry.
 INLINE_BYTES: Final = 64 << 10
@@ -113,9 +114,17 @@ class Records:
 
     def __init__(self, backend: Backend, folder: Folder) -> None:
         self.backend = backend
+        #: What it reads the store through.
+        self.files: Readable = backend
         self.folder = folder
         #: By entry, with its version, where that proves a record to be unchanged.
         self._known: dict[str, tuple[str, Record]] = {}
+
+    def through(self, files: Readable) -> Records:
+        """The same, as another view of the store shows them."""
+        other = copy.copy(self)
+        other.files = files
+        return other
 
     def at(self, paths: Collection[str]) -> dict[str, Record]:
         names = {path: self.folder.record(path) for path in paths if path}
@@ -123,14 +132,14 @@ class Records:
         return {path: found[name] for path, name in names.items() if name in found}
 
     def names_below(self, prefix: str) -> list[str]:
-        listing = self.backend.scan(self.folder.below(prefix))
+        listing = self.files.scan(self.folder.below(prefix))
         return [name for name, kind in listing.items() if kind is Kind.FILE]
 
     def below(self, prefix: str) -> list[Record]:
-        with self.backend.one_look():
+        with self.files.one_look():
             names, known = self.names_below(prefix), self._known.copy()
             familiar = [name for name in names if name in known]
-            now = self.backend.inspect(familiar, digest=False) if familiar else {}
+            now = self.files.inspect(familiar, digest=False) if familiar else {}
             same = {n: known[n][1] for n, entry in now.items() if entry.version == known[n][0]}
             found = same | self._fetch([name for name in names if name not in same])
         return [record for record in found.values() if self.is_below(record.path, prefix)]
@@ -154,7 +163,7 @@ class Records:
         found: list[bytes] = []
         if record.pieces and record.pieces[-1].blob is None:
             name = self.folder.record(record.path)
-            entries.fetch(self.backend, [name], lambda _, data: found.append(data))
+            entries.fetch(self.files, [name], lambda _, data: found.append(data))
             now, tail = decode(self.folder, found[0]) if found else (None, b"")
             if now != record:
                 raise ConflictError(ConflictReason.DRIFT, [record.path])
@@ -168,7 +177,7 @@ class Records:
                 yield self.tail(record)
             elif piece.blob is None:
                 yield from self.checked(record, piece, io.BytesIO(tail or b""))
-            elif isinstance(file := self.backend.open(self.folder.blob(piece.blob)), Kind):
+            elif isinstance(file := self.files.open(self.folder.blob(piece.blob)), Kind):
                 raise self.lacks_blob(record)
             else:
                 with file:
@@ -185,7 +194,7 @@ class Records:
 
     def lacks_blob(self, record: Record) -> SagaError:
         """A blob is erased only after its record has changed, or the draft has ended."""
-        head = self.backend.inspect([self.folder.head], digest=False)[self.folder.head]
+        head = self.files.inspect([self.folder.head], digest=False)[self.folder.head]
         if head.kind is Kind.FILE and self.at([record.path]).get(record.path) == record:
             return self.folder.damaged("the content is missing", record.path)
         return ConflictError(ConflictReason.DRIFT, [record.path])
@@ -196,7 +205,7 @@ class Records:
         def take(name: str, data: bytes) -> None:
             found[name] = decode(self.folder, data)[0]
 
-        for name, entry in entries.fetch(self.backend, names, take).items():
+        for name, entry in entries.fetch(self.files, names, take).items():
             if entry.version:
                 self._known[name] = entry.version, found[name]
             else:

@@ -41,7 +41,7 @@ _ATTEMPTS: Final = 20
 class DraftView(Readable):
     def __init__(self, records: Records) -> None:
         self.records = records
-        self._store = records.backend
+        self._store = records.files
         self.capabilities = dataclasses.replace(self._store.capabilities, native_append=True)
         #: Within :meth:`claimed`: what each path's record was found to be.
         self._fixed: dict[str, Record | None] | None = None

@@ -1,5 +1,8 @@
 """The custom steps that a store knows, and how their callbacks are run."""
 
+from __future__ import annotations
+
+import asyncio
 import functools
 import inspect
 import json
@@ -11,6 +14,7 @@ from saga_overlay._model.errors import InvalidInputError
 from saga_overlay._model.steps import Step, StepContext
 from saga_overlay._protocol.log import StepRun
 from saga_overlay._runtime.interrupts import Shield
+from saga_overlay._runtime.relay import on_loop, running_loop
 
 
 class Registry:
@@ -19,22 +23,48 @@ class Registry:
     def __init__(self) -> None:
         self._steps: dict[str, Step] = {}
         self._deps: dict[str, Any] = {}
+        #: The event loop of whoever registered each step. What its callbacks use may be tied to it.
+        self._loops: dict[str, asyncio.AbstractEventLoop] = {}
 
-    def register(self, step: Step, deps: Any = None) -> None:
+    def register(
+        self, step: Step, deps: Any = None, loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
         if not isinstance(step, Step):
             raise InvalidInputError(f"expected a Step, not {type(step).__name__}")
         if self._steps.setdefault(step.name, step) != step:
             raise InvalidInputError(f"another step is already named {step.name!r}; rename one")
         if deps is not None:
             self._deps[step.name] = deps
+        known = self._loops.get(step.name)
+        if loop is not None and (deps is not None or known is None or not known.is_running()):
+            self._loops[step.name] = loop
+
+    def for_one_call(
+        self, step: Step, deps: Any, loop: asyncio.AbstractEventLoop | None
+    ) -> Registry:
+        """A copy in which a step has these, if they are given."""
+        other = Registry()
+        other._steps, other._deps = self._steps, self._deps.copy()
+        other._loops = self._loops | ({} if loop is None else {step.name: loop})
+        other.register(step, deps)
+        return other
 
     def get(self, name: str) -> Step | None:
-        return self._steps.get(name)
+        """Its async callbacks run on the event loop that registered it, while that runs."""
+        step, loop = self._steps.get(name), self._loops.get(name)
+        if step is None or loop is None or loop is running_loop():
+            return step
+        return Step(
+            name,
+            on_loop(loop, step.action),
+            compensate=step.compensate and on_loop(loop, step.compensate),
+            landed=step.landed and on_loop(loop, step.landed),
+        )
 
     def require(self, step: Step) -> None:
         if not isinstance(step, Step):
             raise InvalidInputError(f"expected a Step, not {type(step).__name__}")
-        if self.get(step.name) != step:
+        if self._steps.get(step.name) != step:
             raise InvalidInputError(
                 f"step {step.name!r} is not registered, so recovery could not find it; "
                 "pass it in steps= or to store.register()"

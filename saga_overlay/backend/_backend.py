@@ -147,6 +147,19 @@ class Readable(abc.ABC):
     def open(self, path: str) -> BinaryIO | Kind:
         """A seekable reader, or what is there instead of a file."""
 
+    def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
+        """Give ``keep`` each of these that is a file, in as few round trips as can be.
+
+        Returns those, each with its version if no other content can have that, or else "".
+        """
+        found = {}
+        for path in paths:
+            if not isinstance(file := self.open(path), Kind):
+                with file:
+                    keep(path, file)
+                found[path] = ""
+        return found
+
 
 class Backend(Readable):
     """A root in some storage."""
@@ -173,19 +186,6 @@ class Backend(Readable):
 
     def save_index(self) -> None:
         """Cache the digests that were learned, where reading a file is dear."""
-
-    def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
-        """Give ``keep`` each of these that is a file, in as few round trips as can be.
-
-        Returns those, each with its version if no other content can have that, or else "".
-        """
-        found = {}
-        for path in paths:
-            if not isinstance(file := self.open(path), Kind):
-                with file:
-                    keep(path, file)
-                found[path] = ""
-        return found
 
     @abc.abstractmethod
     def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
@@ -236,6 +236,10 @@ class Backend(Readable):
         Where a version can recur, the value also changes with any transaction that could do that.
         What ``skip`` picks need not count.
         """
+
+    def endings(self) -> object:
+        """A value that is another once any transaction has ended, or ``None`` if there is none."""
+        return None
 
     def _stamps(self, prefix: str, skip: Skip | None) -> dict[str, Entry]:
         files = [path for path, kind in self.scan(prefix, skip).items() if kind is Kind.FILE]

@@ -13,8 +13,16 @@ except ModuleNotFoundError as _error:
 
 from saga_overlay.deepagents._backend import SagaBackend
 from saga_overlay.deepagents._offload import offload
+from saga_overlay.deepagents._sections import format_section
 from saga_overlay.deepagents._summarization import SummarizationMiddleware
 from saga_overlay.deepagents._tool_calls import TransactionMiddleware
 from saga_overlay.deepagents._turn import Turn
 
-__all__ = ["SagaBackend", "SummarizationMiddleware", "TransactionMiddleware", "Turn", "offload"]
+__all__ = [
+    "SagaBackend",
+    "SummarizationMiddleware",
+    "TransactionMiddleware",
+    "Turn",
+    "format_section",
+    "offload",
+]

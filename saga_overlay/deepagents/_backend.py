@@ -19,7 +19,7 @@ from deepagents.backends.protocol import (
 )
 
 from saga_overlay._agents.scopes import receiver
-from saga_overlay._api.checks import check_transaction_options
+from saga_overlay._api.checks import check_name, check_transaction_options
 from saga_overlay._api.retries import Retries
 from saga_overlay._api.targets import StoreOptions, Target
 from saga_overlay._model.errors import InvalidInputError
@@ -92,16 +92,21 @@ class SagaBackend(BackendProtocol):
         """What a probe found that the storage can do."""
         return self._capabilities
 
-    def transaction(self, *, label: str | None = None, undoable: bool | None = None) -> Turn:
+    def transaction(
+        self, *, label: str | None = None, undoable: bool | None = None, draft: str | None = None
+    ) -> Turn:
         """A ``with`` or ``async with`` block whose changes are committed together at its end.
 
-        An exception discards them all. The options default to the backend's.
+        An exception discards them all. If the block ends while its thread waits for an approval,
+        they are kept as a draft, which the block that resumes the thread takes up. With ``draft``
+        they go to that draft as they are made, and stay. Other options default to the backend's.
         """
         check_transaction_options(label, 0, None)
+        name = None if draft is None else check_name(draft, "draft's name")
         terms = self._handle.terms()
         terms.label = terms.label if label is None else label
         terms.undoable = terms.undoable if undoable is None else undoable
-        return Turn(self._handle, terms, must_be_outermost=bool(undoable))
+        return Turn(self._handle, terms, draft=name, must_be_outermost=bool(undoable))
 
     def undo(self, id: str) -> Commit:
         """Change back what an undoable turn did, unless its files have changed since."""
@@ -210,7 +215,7 @@ class SagaBackend(BackendProtocol):
         return await acall(lambda: _writes.upload(self._handle, files))
 
     async def _undo(self, id: str) -> Commit:
-        if receiver(scopes.get().get(self._handle)) is not None:
+        if receiver(scopes.get().get(self._handle)) is not None or self._handle.turn:
             raise InvalidInputError(
                 "an undo cannot be part of a turn or a tool call; make it after that has ended"
             )

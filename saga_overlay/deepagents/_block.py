@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
+from typing import TypeAlias
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
@@ -15,6 +16,9 @@ from saga_overlay.deepagents._graph import current_task, not_repeated, questions
 from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
 from saga_overlay.deepagents._landing import Part, land
 from saga_overlay.deepagents._loop import acall, call
+
+#: Puts the parts that have changes where they belong.
+Keeper: TypeAlias = Callable[[Sequence[Part]], Awaitable[None]]
 
 
 class Block:
@@ -32,18 +36,18 @@ class Block:
     def has_changes(self) -> bool:
         return any(has_changes(scope.calls) for scope in self.scopes.values())
 
-    def keep(self, signal: GraphBubbleUp | None = None) -> None:
+    def keep(self, signal: GraphBubbleUp | None = None, keeper: Keeper = land) -> None:
         """Keep the changes. If the graph pauses, only those that will not be made again."""
         pause = None if isinstance(signal, ParentCommand) else signal
         unfinished = inquire(self._waiting(pause)) if pause else set()
-        call(lambda: self._keep(pause, unfinished))
+        call(lambda: self._keep(pause, unfinished, keeper))
         if pause:
             inquire(note_kept())
 
-    async def akeep(self, signal: GraphBubbleUp | None = None) -> None:
+    async def akeep(self, signal: GraphBubbleUp | None = None, keeper: Keeper = land) -> None:
         pause = None if isinstance(signal, ParentCommand) else signal
         unfinished = await ainquire(self._waiting(pause)) if pause else set()
-        await acall(lambda: self._keep(pause, unfinished))
+        await acall(lambda: self._keep(pause, unfinished, keeper))
         if pause:
             await ainquire(note_kept())
 
@@ -51,7 +55,9 @@ class Block:
         tasks = {each.task for scope in self.scopes.values() for each in scope.calls}
         return waiting(filter(None, tasks - {self._task}), questions(pause))
 
-    async def _keep(self, pause: GraphBubbleUp | None, unfinished: Set[str]) -> None:
+    async def _keep(
+        self, pause: GraphBubbleUp | None, unfinished: Set[str], keeper: Keeper
+    ) -> None:
         if self._alarms:
             raise self._alarms[0]
         async with contextlib.AsyncExitStack() as locks:
@@ -64,7 +70,7 @@ class Block:
                 if has_changes(calls):
                     work, done = functools.partial(replay, calls), None if pause else scope
                     parts.append(Part(handle, scope.outer, work, self._handles[handle], done))
-            await land(parts)
+            await keeper(parts)
             for scope in self.scopes.values():
                 scope.end(ScopeState.DISCARDED if pause else ScopeState.KEPT)
 

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Final, TypeVar
+from typing import Final, Protocol, TypeVar
 
 import anyio
 
@@ -27,19 +27,25 @@ from saga_overlay._api.targets import StoreOptions, Target, local_path
 from saga_overlay._api.transaction import Transaction
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._commit.coordinator import new_id
+from saga_overlay._history.pinned import Pin, PinnedBase
 from saga_overlay._model.errors import TransactionClosedError
 from saga_overlay._model.paths import is_within
 from saga_overlay._model.results import Commit, OnEvent
-from saga_overlay._recovery.recovering_base import RecoveringBase
+from saga_overlay._private import entries
 from saga_overlay._runtime.monitor import Monitor
+from saga_overlay._runtime.relay import running_loop
 from saga_overlay.backend import Kind, Readable
+from saga_overlay.deepagents import _threads
 from saga_overlay.deepagents._graph import current_task
+from saga_overlay.deepagents._runs import current_place, watcher
 
 _T = TypeVar("_T")
 
 #: The innermost scope that the running code is in, for each store. Tasks and tools inherit it.
 scopes: ContextVar[Mapping[StoreHandle, Scope]] = ContextVar("scopes", default=MappingProxyType({}))
+
+#: The outermost turn that the running code is in, for each store.
+turns: ContextVar[Mapping[StoreHandle, Host]] = ContextVar("turns", default=MappingProxyType({}))
 
 #: Where deepagents puts what it takes out of a conversation. It names each blob by its digest.
 ARTIFACTS: Final = {
@@ -63,6 +69,17 @@ class Terms:
     result: Commit | None = None
 
 
+class Host(Protocol):
+    """A turn, to the calls in it."""
+
+    is_open: bool
+    #: What each store that is read-only shows in it.
+    pins: dict[StoreHandle, Pin]
+
+    async def target(self) -> BaseStore: ...
+    async def expect_change(self) -> None: ...
+
+
 class StoreHandle:
     """Its coroutines run on the loop of ``_loop``."""
 
@@ -75,7 +92,8 @@ class StoreHandle:
             target = path.expanduser().absolute()  # A forked child opens it again.
         # As deepagents' own backend does.
         self._follows = options.get("follow_links", True)
-        self._options: StoreOptions = {**options, "follow_links": self._follows}
+        self._options: StoreOptions = {**options, "follow_links": self._follows, "steps": ()}
+        self._steps, self._callers_loop = options.get("steps", ()), running_loop()
         self._target, self._terms = target, terms
         self._artifacts: set[tuple[str, str]] = set()
         self._pid = os.getpid()
@@ -83,9 +101,16 @@ class StoreHandle:
         self._exit = contextlib.AsyncExitStack()
         self._store: Store | None = None
         self._closed = False
+        self._pinning = asyncio.Lock()
+        self._last_pin: Pin | None = None
+        #: The directories of artifacts that git is known not to show.
+        self.hidden_from_git: set[str] = set()
         #: Held for the one transaction that runs off the loop, until it has ended.
         self.lent = threading.Lock()
         self.location = ""
+        #: How many other stores of an agent, before this one, have the same location.
+        self.namesakes = 0
+        watcher()
 
     def terms(self) -> Terms:
         return replace(self._terms)
@@ -115,19 +140,49 @@ class StoreHandle:
                     await anyio.sleep(0.002)
             await self._exit.aclose()
 
-    async def view(self) -> View:
-        """The files as the caller's scopes have them."""
-        return View(await self.changes_over(next(iter(open_scopes(scopes.get().get(self))), None)))
+    @property
+    def turn(self) -> Host | None:
+        """The caller's, if it is still open."""
+        return turn if (turn := turns.get().get(self)) and turn.is_open else None
 
-    async def changes_over(self, scope: Scope | None) -> ChangeSet:
+    @property
+    def tag(self) -> str:
+        """Stands for the store in a conversation, which is not to show where that is."""
+        return entries.digest_of(f"{self.location} {self.namesakes}", 16)
+
+    async def target(self) -> BaseStore:
+        """What the caller's changes end up in: the store, or its turn's draft.
+
+        It raises if the caller is in a thread that remembers changes which are not there.
+        """
+        store, place = await self.store(), current_place()
+        if self.turn is not None:
+            return await self.turn.target()
+        if place is None or (id := place.run.thread) is None or store._read_only:
+            return store
+        if current_task() and not place.run.counts[self]:
+            thread, timeout = _threads.Thread(id), self._terms.wait_timeout
+            if found := await _threads.unfinished(store, thread, place.run, timeout):
+                raise _threads.cannot_resume(thread, found, has_draft=True)
+            place.run.counts[self] += 1
+        return store
+
+    async def view(self, *, strict: bool = False) -> View:
+        """The files as the caller's scopes have them.
+
+        Unless it is ``strict``, a file whose transaction is in doubt shows as it was before.
+        """
+        await self.target()  # A turn may move to its draft, and its scope end with that.
+        scope = next(iter(open_scopes(scopes.get().get(self))), None)
+        return View(await self.changes_over(scope, strict=strict))
+
+    async def changes_over(self, scope: Scope | None, *, strict: bool = True) -> ChangeSet:
         """For one call. It sees the store afresh, and only looks, so it leaves nothing to end."""
-        store, id = await self.store(), new_id()
-        # A store that is read-only must not be written in order to recover.
-        base = Base(store._backend, Monitor(id))
-        if not store._read_only:
-            timeout = self._terms.wait_timeout
-            base = RecoveringBase(id, store._context.recoverer, base.monitor, timeout)
-        base = store._context.files(base)
+        target = await self.target()
+        base = target._committed_base(self._terms.wait_timeout, strict=strict)
+        turn = next((turn for turn in turns.get().values() if turn.is_open), None)
+        if target._read_only and turn is not None:
+            base = PinnedBase(await self._pin(turn, base), base)
         return ChangeSet(base, follows=self._follows) if scope is None else scope.changes.fork(base)
 
     def new_scope(self) -> Scope:
@@ -142,14 +197,19 @@ class StoreHandle:
     async def read(self, view: View, name: str, path: str) -> bytes | Kind:
         """The content at ``path``, which ``name`` leads to. Later changes may depend on it."""
         found = await view.content(path)
-        inside = open_scopes(scopes.get().get(self))
-        if inside and path and not self.is_artifact(path):
-            call = Call(Read(name), digest_of(found), current_task())
-            for scope in inside:
-                scope.calls.append(call)
-                if scope.changes.staged.decides(path):
-                    break
+        self.note_read(name, path, digest_of(found))
         return found
+
+    def note_read(self, name: str, path: str, digest: str | None) -> None:
+        if not path or self.is_artifact(path):
+            return
+        if place := current_place():
+            place.sightings.note(self.tag, {path: digest})
+        call = Call(Read(name), digest, current_task())
+        for scope in open_scopes(scopes.get().get(self)):
+            scope.calls.append(call)
+            if scope.changes.staged.decides(path):
+                break
 
     def quiet_store(self) -> Store | None:
         """For any thread: the store, if it is local, open, idle and not being watched."""
@@ -166,7 +226,9 @@ class StoreHandle:
             return None
         return store
 
-    async def run(self, work: Callable[[Transaction], Awaitable[_T]], terms: Terms) -> _T:
+    async def run(
+        self, target: BaseStore, work: Callable[[Transaction], Awaitable[_T]], terms: Terms
+    ) -> _T:
         attempts: list[Transaction] = []
 
         def attempt(tx: Transaction) -> Awaitable[_T]:
@@ -174,7 +236,7 @@ class StoreHandle:
             return work(tx)
 
         try:
-            return await (await self.store()).run(
+            return await target.run(
                 attempt,
                 retries=terms.retries,
                 label=terms.label,
@@ -185,22 +247,42 @@ class StoreHandle:
         finally:
             terms.result = attempts[-1].result if attempts else None
 
+    async def _pin(self, turn: Host, base: Base) -> Pin:
+        async with self._pinning:
+            if self not in turn.pins:
+                pin = Pin(self._last_pin)
+                await base.look([""], lambda: pin.take(base.backend))
+                turn.pins[self] = pin
+                # It saves the next turn its downloads.
+                self._last_pin = pin if base.backend.local_root is None else None
+            return turn.pins[self]
+
     async def _open(self) -> Store:
         target, options = self._target, self._options
         if isinstance(target, BaseStore):
             target = target._twin()
         # It serves every run, so it must not be tied to the one that happens to open it.
         opening = self._exit.enter_async_context(open_store(target, **options))
-        return await asyncio.create_task(opening, context=contextvars.Context())
+        store = await asyncio.create_task(opening, context=contextvars.Context())
+        for step in self._steps:
+            store._context.recoverer.registry.register(step, loop=self._callers_loop)
+        return store
 
     def _leave_the_parents_store(self) -> None:
         if self._pid != os.getpid():
             _inherited.append(self._exit)
             self._exit, self._store = contextlib.AsyncExitStack(), None
             self._pid, self._opening, self.lent = os.getpid(), asyncio.Lock(), threading.Lock()
+            self._pinning, self._callers_loop = asyncio.Lock(), None
 
     def is_artifact(self, path: str) -> bool:
-        return any(
-            is_within(path, directory) and re.fullmatch(names, path[len(directory) :].lstrip("/"))
-            for directory, names in self._artifacts
-        )
+        return self.artifacts_at(path) is not None
+
+    def artifacts_at(self, path: str) -> tuple[str, str] | None:
+        """The directory that a path is an artifact of, and the pattern of the names there."""
+        for directory, names in self._artifacts:
+            if is_within(path, directory) and re.fullmatch(
+                names, path[len(directory) :].lstrip("/")
+            ):
+                return directory, names
+        return None

@@ -5,15 +5,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
-from saga_overlay._agents.operations import Delete, Operation, Write
+from saga_overlay._agents.operations import Delete, Operation, Read, Write
 from saga_overlay._agents.scopes import Call, Scope, open_scopes, receiver
+from saga_overlay._agents.seen import Guarded, Seen, apply_guarded
 from saga_overlay._agents.view import View
+from saga_overlay._api.base_store import BaseStore
 from saga_overlay._api.files import Files
 from saga_overlay._api.transaction import Transaction, is_same
 from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay.deepagents import _git
 from saga_overlay.deepagents._graph import current_task
 from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
+from saga_overlay.deepagents._keys import DoneBeforeError, Once, key_of
+from saga_overlay.deepagents._runs import Run, current_place
 
 
 @dataclass
@@ -28,23 +34,63 @@ class Part:
     #: A scope that has done the work already.
     done: Scope | None = None
     calls: Sequence[Call] = ()
+    #: Where it goes if no scope takes it, if not where the caller's other changes go.
+    target: BaseStore | None = None
 
 
 async def change(handle: StoreHandle, operation: Operation) -> object:
-    is_artifact = not isinstance(operation, Delete) and all(
-        map(handle.is_artifact, operation.paths)
-    )
-    is_stored = is_artifact and isinstance(operation, Write)
+    (await handle.store())._check("change a file")
+    await handle.target()
+    if not isinstance(operation, Delete) and all(map(handle.is_artifact, operation.paths)):
+        return await _change_artifacts(handle, operation)
+    if handle.turn is not None:
+        await handle.turn.expect_change()
+    place, task, outcomes = current_place(), current_task(), list[Guarded]()
+    seen = place.sightings.of(handle.tag) if place else {}
+
+    async def work(view: View) -> list[Call]:
+        outcomes.append(done := await apply_guarded(operation, view, seen))
+        checks = [Call(Read(path), digest, task) for path, digest in done.relied_on.items()]
+        return [*checks, Call(operation, done.result, task)]
+
+    part, once = Part(handle, scopes.get().get(handle), work, handle.terms()), None
+    try:
+        if place and task and receiver(part.scope) is None:
+            once = _once(place.run, task, operation, lambda: outcomes[-1])
+            if place.run.resumes:
+                await once.check(await handle.target(), part.terms.wait_timeout)
+        await land([part], once=once)
+        result, after = outcomes[-1].result, outcomes[-1].seen
+    except DoneBeforeError as done:
+        result, after = cast("tuple[object, Seen]", done.result)
+    if place:
+        place.sightings.note_change(handle.tag, after)
+    return result
+
+
+def _once(run: Run, task: str, operation: Operation, outcome: Callable[[], Guarded]) -> Once:
+    """A task that starts over asks for the same changes, in the same order."""
+    run.counts[change := key_of("change", run.thread, task, operation)] += 1
+
+    def result() -> object:
+        """That of a delete names every file, and nobody but a replay has a use for it."""
+        done = outcome()
+        return None if isinstance(operation, Delete) else done.result, done.seen
+
+    return Once(f"{change} {run.counts[change]}", result)
+
+
+async def _change_artifacts(handle: StoreHandle, operation: Operation) -> object:
+    is_stored = isinstance(operation, Write)
 
     async def work(view: View) -> list[Call]:
         return [Call(operation, await operation.apply(view), current_task(), is_stored)]
 
+    for path in operation.paths:
+        await _git.hide(handle, path)
     part = Part(handle, scopes.get().get(handle), work, handle.terms())
-    (await handle.store())._check("change a file")
-    if not is_artifact:
-        await land([part])
-        return part.calls[0].result
-    at_once = Part(handle, None, work, replace(part.terms, undoable=False))
+    terms = replace(part.terms, undoable=False)
+    at_once = Part(handle, None, work, terms, target=await handle.store())
     inside = open_scopes(part.scope)
     if not any(scope.changes.staged.decides(path) for scope in inside for path in operation.paths):
         await land([at_once])
@@ -56,10 +102,28 @@ async def change(handle: StoreHandle, operation: Operation) -> object:
     return part.calls[0].result
 
 
-async def land(parts: Sequence[Part]) -> None:
-    """All of them, or none. Those that go to a store are one transaction."""
+async def land(
+    parts: Sequence[Part],
+    *,
+    once: Once | None = None,
+    also: Callable[[Transaction], None] | None = None,
+) -> None:
+    """All of them, or none. Those that go to a store are one transaction.
+
+    That has the key of ``once``, and whatever ``also`` stages in it.
+    """
     handed: list[tuple[Scope, ChangeSet, Part]] = []
     stored: list[Part] = []
+
+    async def work(tx: Transaction) -> None:
+        if once is not None:
+            await once.begin(await _target(stored[0]), stored[0].terms.wait_timeout)
+        await _stage(tx, stored)
+        if once is not None:
+            once.stage(tx)
+        if also is not None:
+            also(tx)
+
     async with contextlib.AsyncExitStack() as locks:
         for part in parts:
             if (into := await _lock_receiver(part.scope, locks)) is None:
@@ -75,7 +139,7 @@ async def land(parts: Sequence[Part]) -> None:
             receiver(into)  # It may have been rolled back meanwhile.
         try:
             if stored:
-                await stored[0].handle.run(lambda tx: _stage(tx, stored), stored[0].terms)
+                await stored[0].handle.run(await _target(stored[0]), work, stored[0].terms)
         finally:
             # A cancellation can come out of a transaction that has committed.
             if not stored or stored[0].terms.result is not None:
@@ -91,9 +155,13 @@ async def _lock_receiver(scope: Scope | None, locks: contextlib.AsyncExitStack) 
     return into
 
 
+async def _target(part: Part) -> BaseStore:
+    return part.target or await part.handle.target()
+
+
 async def _stage(tx: Transaction, parts: Sequence[Part]) -> None:
     for part in parts:
-        store = await part.handle.store()
+        store = await _target(part)
         store._check("start a transaction")
         lead = tx._branch
         is_lead = (

@@ -64,7 +64,7 @@ async def glob(handle: StoreHandle, pattern: str, given: str | None) -> GlobResu
 
 async def read(handle: StoreHandle, given: str, offset: int, limit: int) -> ReadResult:
     try:
-        name, view = await handle.spell(resolve(given)), await handle.view()
+        name, view = await handle.spell(resolve(given)), await handle.view(strict=True)
         path = await view.locate(name, new=False)
         medium, most = utils._get_backend_read_file_type(given), utils.MAX_VIDEO_INPUT_BYTES
         if medium == "video" and (await view.info(path)).size > most:
@@ -85,7 +85,7 @@ async def read(handle: StoreHandle, given: str, offset: int, limit: int) -> Read
 
 
 async def download(handle: StoreHandle, givens: list[str]) -> list[FileDownloadResponse]:
-    view = await handle.view()
+    view = await handle.view(strict=True)
     outcomes: dict[str, bytes | Exception] = {}
     paths: dict[str, str] = {}
     for given in givens:

@@ -1,5 +1,6 @@
 """Finds the ``SagaBackend``s in a ``CompositeBackend``."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from deepagents.backends import BackendProtocol, CompositeBackend
@@ -22,6 +23,15 @@ def route(backend: BackendProtocol, path: str) -> tuple[StoreHandle, str] | None
     while isinstance(backend, CompositeBackend):
         backend, path = backend._get_backend_and_key(path)
     return (backend._handle, resolve(path)) if isinstance(backend, SagaBackend) else None
+
+
+def tell_apart(backend: BackendProtocol) -> None:
+    """Two URLs can be alike and lead to different servers."""
+    counts = Counter[str]()
+    for handle in dict.fromkeys(handles(backend)):
+        if "://" in handle.location:
+            handle.namesakes = max(handle.namesakes, counts[handle.location])
+            counts[handle.location] += 1
 
 
 def mark_artifacts(backend: BackendProtocol) -> None:

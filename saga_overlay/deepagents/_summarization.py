@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Final, TypeAlias
 
 from deepagents._models import resolve_model
 from deepagents.backends.protocol import (
-    FILE_NOT_FOUND,
     BackendProtocol,
-    FileDownloadResponse,
-    WriteResult,
 )
 from deepagents.middleware import summarization as stock
 from langchain.agents.middleware.types import ExtendedModelResponse, ModelRequest, ModelResponse
@@ -20,14 +17,16 @@ from langchain_core.messages import AnyMessage
 from saga_overlay._model.errors import InvalidInputError, UnsupportedError
 from saga_overlay.deepagents import _alarms, _routes
 from saga_overlay.deepagents._append import Append
+from saga_overlay.deepagents._graph import current_task, settings
 from saga_overlay.deepagents._handle import StoreHandle
+from saga_overlay.deepagents._keys import key_of
 from saga_overlay.deepagents._loop import acall, call
+from saga_overlay.deepagents._sections import ANOTHER_WAY, section_by
 
 _Response: TypeAlias = ModelResponse[Any] | ExtendedModelResponse[Any]
 
 #: They are private. If they were renamed, the archive would be rewritten again without a word.
-_HOOKS: Final = ("_offload_to_backend", "_aoffload_to_backend")
-_ANOTHER_WAY: Final = "this version of deepagents archives in another way; install a supported one"
+_HOOKS: Final = ("_offload_to_backend", "_aoffload_to_backend", "_get_session_id")
 
 
 class SummarizationMiddleware(stock.SummarizationMiddleware):
@@ -41,7 +40,7 @@ class SummarizationMiddleware(stock.SummarizationMiddleware):
         self, model: str | BaseChatModel, backend: BackendProtocol, **options: Any
     ) -> None:
         if not all(hasattr(stock.SummarizationMiddleware, hook) for hook in _HOOKS):
-            raise UnsupportedError(_ANOTHER_WAY)
+            raise UnsupportedError(ANOTHER_WAY)
         model = resolve_model(model)
         options = {**stock.compute_summarization_defaults(model), **options}
         options.setdefault("trim_tokens_to_summarize", None)
@@ -86,26 +85,25 @@ class SummarizationMiddleware(stock.SummarizationMiddleware):
         self, backend: BackendProtocol, messages: list[AnyMessage], session_id: str
     ) -> Append:
         handle, path = _archive(backend, self._get_history_path(session_id))
-        blank = _Blank()
-        super()._offload_to_backend(blank, messages, session_id)
-        if blank.section is None:
-            raise UnsupportedError(_ANOTHER_WAY)
-        # One lone surrogate in a message must not keep the rest out of the archive.
-        data = blank.section.encode(errors="backslashreplace")
-        return Append(handle, path, data)
+        new = self._filter_summary_messages(messages)
+        marks = [key_of("message", message.id, message.content)[-16:] for message in new]
+        is_known = all(message.id for message in new)
+        return Append(
+            handle,
+            path,
+            lambda skip: section_by(self, new[skip:]).encode(),
+            marks if is_known else [],
+        )
 
-
-class _Blank(BackendProtocol):
-    """To an empty archive deepagents writes just the new section, in its own format."""
-
-    section: str | None = None
-
-    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return [FileDownloadResponse(path=path, error=FILE_NOT_FOUND) for path in paths]
-
-    def write(self, file_path: str, content: str) -> WriteResult:
-        self.section = content
-        return WriteResult(path=file_path)
+    def _get_session_id(self, state: Mapping[str, Any]) -> str:
+        """The thread learns it only once the model has answered, so a retry must get the same."""
+        first = next(iter(state.get("messages", ())), None)
+        if state.get(stock.SUMMARIZATION_SESSION_ID_KEY) or not (
+            first and first.id and current_task()
+        ):
+            return super()._get_session_id(state)
+        key = key_of("session", settings().get("thread_id"), first.id, first.content)
+        return f"session_{key[-32:]}"
 
 
 def _archive(backend: BackendProtocol, path: str) -> tuple[StoreHandle, str]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeAlias, final
 
 from deepagents.backends import BackendProtocol
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
+from langchain.agents.middleware.types import ModelRequest, ModelResponse
 from langchain_core.messages import ToolMessage
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
@@ -23,6 +24,10 @@ from saga_overlay.deepagents import _routes
 from saga_overlay.deepagents._block import Block, block
 from saga_overlay.deepagents._checkpoints import ainquire, inquire, resumed_graphs
 from saga_overlay.deepagents._failures import without_internals
+from saga_overlay.deepagents._keys import DoneBeforeError
+from saga_overlay.deepagents._loop import acall, call
+from saga_overlay.deepagents._replies import Replies
+from saga_overlay.deepagents._sightings import tool_messages
 
 _Result: TypeAlias = ToolMessage | Command[Any]
 _Kinds: TypeAlias = type[Exception] | tuple[type[Exception], ...]
@@ -54,10 +59,28 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in self._catch):
             raise InvalidInputError("catch must be a subclass of Exception, or a tuple of them")
         _routes.mark_artifacts(backend)
+        _routes.tell_apart(backend)
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ModelResponse[Any]:
+        call(self._meet_thread)
+        return handler(request)
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> ModelResponse[Any]:
+        await acall(self._meet_thread)
+        return await handler(request)
 
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _Result]
     ) -> _Result:
+        replies = Replies(request, self._handles)
+        if (earlier := call(replies.recall)) is not None:
+            return earlier
         if not all(resumed := inquire(resumed_graphs())):
             return _error(request, _CUT_SHORT)
         with block({handle: handle.terms() for handle in self._handles}) as changes:
@@ -69,7 +92,9 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
                 return _report(request, error, _fate(changes, resumed))
             if not _failed(request, outcome, _fate(changes, resumed)):
                 try:
-                    changes.keep(_signal(outcome))
+                    changes.keep(_signal(outcome), replies.keeper(outcome))
+                except DoneBeforeError as done:
+                    return replies.decode(done.result)
                 except SagaError as error:
                     return _report(request, error, _fate(changes, resumed))
             return _deliver(outcome)
@@ -77,6 +102,9 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Result]]
     ) -> _Result:
+        replies = Replies(request, self._handles)
+        if (earlier := await acall(replies.recall)) is not None:
+            return earlier
         if not all(resumed := await ainquire(resumed_graphs())):
             return _error(request, _CUT_SHORT)
         with block({handle: handle.terms() for handle in self._handles}) as changes:
@@ -88,10 +116,17 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
                 return _report(request, error, _fate(changes, resumed))
             if not _failed(request, outcome, _fate(changes, resumed)):
                 try:
-                    await changes.akeep(_signal(outcome))
+                    await changes.akeep(_signal(outcome), replies.keeper(outcome))
+                except DoneBeforeError as done:
+                    return replies.decode(done.result)
                 except SagaError as error:
                     return _report(request, error, _fate(changes, resumed))
             return _deliver(outcome)
+
+    async def _meet_thread(self) -> None:
+        """So that a thread which cannot be resumed costs no call of the model."""
+        for handle in self._handles:
+            await handle.target()
 
 
 def _signal(outcome: _Result | GraphBubbleUp) -> GraphBubbleUp | None:
@@ -133,7 +168,7 @@ def _error(request: ToolCallRequest, text: str) -> ToolMessage:
 
 def _failed(request: ToolCallRequest, outcome: object, fate: str | None) -> bool:
     """Whether the tool answered with an error. If so, the answer gets a word on its changes."""
-    for message in _messages(outcome):
+    for message in tool_messages(outcome):
         if message.tool_call_id == request.tool_call["id"] and message.status == "error":
             if fate and isinstance(message.content, str):
                 message.content = f"{message.content}\n\n{fate}"
@@ -141,15 +176,3 @@ def _failed(request: ToolCallRequest, outcome: object, fate: str | None) -> bool
                 message.content = [*message.content, {"type": "text", "text": fate}]
             return True
     return False
-
-
-def _messages(outcome: object) -> Iterator[ToolMessage]:
-    if isinstance(outcome, ToolMessage):
-        yield outcome
-    elif isinstance(outcome, Command):
-        yield from _messages(outcome.update)
-    elif isinstance(outcome, dict):
-        yield from _messages(outcome.get("messages"))
-    elif isinstance(outcome, list | tuple):
-        for item in outcome:
-            yield from _messages(item)

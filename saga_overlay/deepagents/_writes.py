@@ -18,6 +18,7 @@ from saga_overlay._agents.operations import (
     Write,
 )
 from saga_overlay._agents.paths import resolve
+from saga_overlay._agents.seen import StaleError
 from saga_overlay._agents.text import MismatchError
 from saga_overlay._agents.view import View
 from saga_overlay._model.errors import InvalidInputError
@@ -71,7 +72,7 @@ async def edit(handle: StoreHandle, given: str, old: str, new: str, everywhere: 
 async def delete(handle: StoreHandle, given: str) -> DeleteResult:
     try:
         await change(handle, Delete(await handle.spell(resolve(given))))
-    except FAILURES as error:
+    except (*FAILURES, RefusalError) as error:
         if is_missing(error):
             return DeleteResult(error=f"Error: '{given}' not found")
         return DeleteResult(error=f"Error deleting '{given}': {for_the_model(error)}")
@@ -92,6 +93,8 @@ async def upload(handle: StoreHandle, files: list[tuple[str, bytes]]) -> list[Fi
             await change(handle, Write(batch))
         except BatchError as error:
             codes = {index: code(problem) for index, problem in error.problems.items()}
+        except StaleError as error:
+            codes = dict.fromkeys(range(len(files)), str(error))
         except FAILURES as error:
             codes = dict.fromkeys(range(len(files)), code(error))
     return [

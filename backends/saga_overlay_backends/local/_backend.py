@@ -267,6 +267,11 @@ class LocalBackend(Backend):
         with self._capture(prefix, skip) as capture:
             return capture.deletions(left)
 
+    def endings(self) -> object:
+        """A journal leaves the state directory, and where the clock is coarse a mark is renamed."""
+        with self._state() as state:
+            return marks.Marks() if state is None else marks.found_in(state)
+
     def begin(self, id: str) -> Session:
         self._root.check()
         with self._writing():
