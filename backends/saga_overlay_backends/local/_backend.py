@@ -144,8 +144,9 @@ class LocalBackend(Backend):
     def fold(self) -> folding.Fold | None:
         return self._fold
 
-    def modified(self, entry: Entry) -> int | None:
-        return Version.of(entry).modified
+    def modified(self, path: str, displacer: Operation | None = None) -> int | None:
+        entry = displacer.before if displacer else self.inspect([path], digest=False)[path]
+        return Version.of(entry).changed
 
     def inspect(
         self,
@@ -266,6 +267,11 @@ class LocalBackend(Backend):
             left = marks.Marks() if state is None else marks.found_in(state)
         with self._capture(prefix, skip) as capture:
             return capture.deletions(left)
+
+    def endings(self) -> object:
+        """A journal leaves the state directory, and where the clock is coarse a mark is renamed."""
+        with self._state() as state:
+            return marks.Marks() if state is None else marks.found_in(state)
 
     def begin(self, id: str) -> Session:
         self._root.check()
