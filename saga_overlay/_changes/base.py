@@ -25,6 +25,9 @@ class Base:
         """Run ``work``, which reads these paths, in a thread. A cancellation calls ``stop``."""
         return await interrupts.look(work, on_interrupt=stop, at=self.backend.location)
 
+    def refresh(self) -> None:
+        """Have the next look find the crashes that have happened since the last."""
+
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
         """For the work of :meth:`look`: a listing. Blocks."""
         return self.backend.scan(prefix, skip)

@@ -241,6 +241,9 @@ class DraftBase(Base):
         folder = self.backend.records.folder
         return await self._store.look([*paths, folder.head, *folder.entries(paths)], work, stop)
 
+    def refresh(self) -> None:
+        self._store.refresh()
+
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
         return self.backend.scan(prefix, skip, self._store.scan)
 

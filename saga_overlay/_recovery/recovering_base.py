@@ -73,6 +73,9 @@ class RecoveringBase(Base):
             await self._check(result.rivals)
         return result
 
+    def refresh(self) -> None:
+        self._possibly_dead, self._searched, self._checked = {}, set(), set()
+
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
         listing = self.backend.scan(prefix, skip)
         if nested := nested_roots(listing):
