@@ -174,6 +174,10 @@ def _make_directory(disk: Disk, operation: Operation, slot: Place, target: Place
     with contextlib.suppress(FileExistsError):
         if slot.stat() is None:
             os.mkdir(target.name, operation.after.mode or 0o777, dir_fd=target.directory)
+            if wanted := operation.after.mode:  # The umask may have taken from it.
+                with opened(target, DIRECTORY) as made:
+                    if wanted & ~(mode := os.fstat(made).st_mode & 0o7777) & 0o777:
+                        os.fchmod(made, mode | wanted & 0o777)
         else:
             disk.renames.move(slot, target)
             disk.arrived.add(operation.path)
