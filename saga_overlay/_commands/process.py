@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import math
 import os
 import select
 import selectors
@@ -11,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Final, NamedTuple, TypeAlias
@@ -23,6 +25,8 @@ Stream: TypeAlias = int | IO[Any] | None
 
 _SUPERVISOR: Final = str(Path(__file__).with_name("supervisor.py"))
 _READ_AT_ONCE: Final = 1 << 16
+#: Seconds, in place of a wait without end.
+_LONG: Final = 3600.0
 
 
 class NoEntranceError(UnsupportedError):
@@ -50,6 +54,8 @@ class Options(NamedTuple):
     umask: int = -1
     #: How many bytes of each stream are kept. The rest is read and dropped.
     most: int = sys.maxsize
+    #: Seconds after which it is stopped.
+    timeout: float = math.inf
 
 
 class Process:
@@ -71,6 +77,7 @@ class Process:
         #: What has been read from its pipes, also if it was stopped.
         self.stdout = bytearray() if options.stdout == subprocess.PIPE else None
         self.stderr = bytearray() if options.stderr == subprocess.PIPE else None
+        self.has_timed_out = False
         self._lock = threading.Lock()
         self._control: socket.socket | None = None
         self._said = bytearray()
@@ -113,6 +120,7 @@ class Process:
                     ours.close()
         match self._said.decode().split(" ", 3):
             case ["exit", code]:
+                self.has_timed_out &= int(code) < 0
                 return int(code)
             case ["failed", "enter", code, what]:
                 self._stopped |= self._was_signalled  # A second attempt would miss that signal.
@@ -173,7 +181,13 @@ class Process:
                     selector.register(pipe, selectors.EVENT_READ, kept)
             if (feed := supervisor.stdin) is not None:
                 selector.register(feed, selectors.EVENT_WRITE)
-            while selector.get_map() and (ready := selector.select(0 if is_over else None)):
+            deadline = time.monotonic() + self._options.timeout
+            while selector.get_map():
+                if (left := deadline - time.monotonic()) <= 0 and not is_over:
+                    self.has_timed_out, deadline = True, math.inf
+                    self.stop()
+                if not (ready := selector.select(0 if is_over else min(left, _LONG))) and is_over:
+                    break
                 for key, _ in ready:
                     if feed is not None and key.fileobj is feed:
                         if not (unsent := _feed(key.fd, unsent)):

@@ -1,4 +1,4 @@
-"""Runs the commands of one transaction: chooses the isolation, and keeps the workspaces."""
+"""Runs commands: chooses the isolation, and keeps the workspaces."""
 
 from __future__ import annotations
 
@@ -66,6 +66,7 @@ class Runner:
     """Commands that run side by side each get a workspace. It ends in :func:`close_all`."""
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._idle: list[Workspace] = []
         self._running: set[Process] = set()
@@ -76,6 +77,7 @@ class Runner:
     async def run(
         self, changes: ChangeSet, process: Process, terms: Terms, check_open: Callable[[], None]
     ) -> subprocess.CompletedProcess[bytes]:
+        self._leave_the_parents_work()
         isolation = check_isolation(terms.isolation)
         # An iterator would be empty at a second attempt.
         terms = terms._replace(exclude=Excludes(terms.exclude, defaults=()).patterns)
@@ -94,6 +96,7 @@ class Runner:
 
     def stop(self) -> None:
         """Kill the commands that are running."""
+        self._leave_the_parents_work()
         for process in self._running.copy():
             process.stop()
 
@@ -140,6 +143,11 @@ class Runner:
             if taken:
                 await io_regardless(taken[0].remove)
 
+    def _leave_the_parents_work(self) -> None:
+        if self._pid != os.getpid():
+            self._pid, self._lock = os.getpid(), threading.Lock()
+            self._idle, self._running = [], set()
+
     def _take(self, store: Backend, *, overlay: bool) -> Workspace:
         try:
             overlayfs = store.overlayfs() if overlay else None
@@ -177,6 +185,7 @@ class _Job:
         self.is_filled = False
 
     async def run(self, directory: str) -> int:
+        self._changes.base.refresh()
         await self._changes.base.look([""], self._fill, self._monitor.stop)
         shield = Shield(on_interrupt=self._process.stop)
         try:
