@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self, Unpack
 
 from deepagents.backends.protocol import (
     BackendProtocol,
     DeleteResult,
     EditResult,
+    ExecuteResponse,
     FileDownloadResponse,
     FileUploadResponse,
     GlobResult,
@@ -29,6 +30,7 @@ from saga_overlay.deepagents import _reads, _writes
 from saga_overlay.deepagents._grep import Grep
 from saga_overlay.deepagents._handle import ARTIFACTS, StoreHandle, Terms, scopes
 from saga_overlay.deepagents._loop import acall, call
+from saga_overlay.deepagents._shell import Shell, with_execute
 from saga_overlay.deepagents._turn import Turn
 
 
@@ -38,7 +40,8 @@ class SagaBackend(BackendProtocol):
     It takes the options of ``open_store`` and of ``Store.run``, and opens the target at once. It is
     safe to share between threads, event loops and forked processes. ``artifacts_root`` is where in
     it deepagents keeps what it takes out of a conversation. ``grep`` passes over a file larger
-    than ``max_file_size_mb``.
+    than ``max_file_size_mb``. With ``shell`` the agent can ``execute`` commands, which is no
+    sandbox. They get few of this process's variables, and those of ``shell_env``.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class SagaBackend(BackendProtocol):
         *,
         artifacts_root: str | None = "/",
         max_file_size_mb: float = 10,
+        shell: bool = False,
+        shell_env: Mapping[str, str] | None = None,
         label: str | None = None,
         undoable: bool = False,
         wait_timeout: float = 60.0,
@@ -77,7 +82,10 @@ class SagaBackend(BackendProtocol):
             for name, names in ARTIFACTS.items():
                 root = check_prefix(artifacts_root.lstrip("/"))
                 self._handle.add_artifacts(join(root, name), names)
+        self._shell = Shell(self._handle, shell_env) if shell else None
         self._capabilities = call(self._handle.store).capabilities
+        if shell:
+            self.__class__ = with_execute(self.__class__)
 
     def __repr__(self) -> str:
         return f"<SagaBackend {self.location!r}>"
@@ -117,10 +125,10 @@ class SagaBackend(BackendProtocol):
 
     def close(self) -> None:
         """Let go of the storage. A turn that is still open can no longer commit."""
-        call(self._handle.close)
+        call(self._close)
 
     async def aclose(self) -> None:
-        await acall(self._handle.close)
+        await acall(self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -133,6 +141,16 @@ class SagaBackend(BackendProtocol):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    @property
+    def id(self) -> str:
+        return f"saga-{self._handle.tag}"
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        return call(lambda: self._require_shell().execute(command, timeout))
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        return await acall(lambda: self._require_shell().execute(command, timeout))
 
     def ls(self, path: str) -> LsResult:
         return call(lambda: _reads.ls(self._handle, path))
@@ -213,6 +231,16 @@ class SagaBackend(BackendProtocol):
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return await acall(lambda: _writes.upload(self._handle, files))
+
+    def _require_shell(self) -> Shell:
+        if self._shell is None:
+            raise InvalidInputError("this backend runs no commands; pass shell=True")
+        return self._shell
+
+    async def _close(self) -> None:
+        if self._shell is not None:
+            await self._shell.close()
+        await self._handle.close()
 
     async def _undo(self, id: str) -> Commit:
         if receiver(scopes.get().get(self._handle)) is not None or self._handle.turn:
