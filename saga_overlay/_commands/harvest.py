@@ -84,7 +84,7 @@ class Harvest:
         entries = self._scene.inspect({*leaves, *(name for name, _ in sources.values())})
         drifted = [path for path, (name, seen) in sources.items() if entries[name].sha256 != seen]
         # After the digests, so that those are of what the command began with.
-        drifted += self._changed_by_others(leaves)
+        drifted += self._changed_by_others(leaves, found)
         if drifted:
             raise ConflictError(ConflictReason.DRIFT, {*drifted}, "while the command ran")
         self._given |= self._items_before(entries)
@@ -112,7 +112,7 @@ class Harvest:
                 sha256 = (
                     hashlib.sha256(part).hexdigest() if isinstance(part, bytes) else part.sha256
                 )
-                kept[path] = Placed(kept[path].stamp, self._scene.source_of(path, file), sha256)
+                kept[path] = Placed(kept[path].stamp, self._scene.source_of(file), sha256)
 
     def _find(self, found: dict[str, Stamp], opaque: set[str]) -> None:
         placed, old = self._placed, dict[str, Stamp]()
@@ -202,13 +202,24 @@ class Harvest:
             if stamp.kind is Kind.OTHER:
                 raise not_a_file(path, stamp.kind)
 
-    def _changed_by_others(self, leaves: Collection[str]) -> list[str]:
-        if not leaves:
-            return []
+    def _changed_by_others(self, leaves: Collection[str], found: dict[str, Stamp]) -> list[str]:
         outside = self._outside
-        changed = self._scene.changed_since(leaves, everything=outside is None)
+        changed = self._scene.changed_since(leaves, everything=outside is None) if leaves else []
         if outside is not None:
-            changed += filter(outside.may_have_changed, self._monitor.watch(leaves))
+            # The root no longer shows what others have deleted, and the command may have moved it.
+            hidden = [
+                path
+                for path, stamp in found.items()
+                if stamp == _ABSENT and path not in self._placed and path not in self._old
+                if not self._is_excluded(path, stamp) and not self._is_excluded_directory(path)
+            ]
+            changed += filter(outside.may_have_changed, self._monitor.watch([*leaves, *hidden]))
+            changed += [
+                path
+                for path in self._listed
+                if self._is_real_directory(path) and outside.has_other_names(path)
+                if not self._is_excluded_directory(path)
+            ]
         return changed
 
     def _items_before(self, entries: dict[str, Entry]) -> dict[str, Item]:

@@ -59,6 +59,10 @@ class Outside:
             status = now
         return False
 
+    def has_other_names(self, directory: str) -> bool:
+        """Whether anything may have come to a directory, or left it. Blocks."""
+        return (now := self._status(directory)) is None or now.st_ctime_ns >= self._instant
+
     def _status(self, path: str) -> os.stat_result | None:
         try:
             return os.lstat(os.path.join(self._root, path))

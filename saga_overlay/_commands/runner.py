@@ -20,7 +20,7 @@ from saga_overlay._commands.workspace import Workspace
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, UnsupportedError
 from saga_overlay._model.paths import STATE_DIRECTORY, PathArg, check_prefix
 from saga_overlay._overlay.excludes import Excludes
-from saga_overlay._runtime.interrupts import Shield, io, io_regardless
+from saga_overlay._runtime.interrupts import Shield, as_saga_error, io, io_regardless
 from saga_overlay._runtime.monitor import logger
 from saga_overlay.backend import Backend
 
@@ -215,6 +215,19 @@ class _Job:
         self.is_filled = True
 
     def _launch(self, directory: str) -> int:
+        try:
+            launch = self._prepare(directory)
+        except OSError as error:  # It must not pass for one of the command's.
+            raise as_saga_error(error) from error
+        try:
+            with self._outside.listing() if self._outside else contextlib.nullcontext():
+                return self._process.run(launch)
+        except OSError as error:
+            if error.filename == launch.cwd and error.errno in (errno.ENOENT, errno.ENOTDIR):
+                raise NotFoundError(f"cwd {directory!r} is no directory; check the path") from None
+            raise
+
+    def _prepare(self, directory: str) -> Launch:
         workspace, words, env = self._workspace, self._process.words, self._process.env
         top, entrance = workspace.top, workspace.entrance()
         if workspace.relocation is not None:
@@ -227,13 +240,7 @@ class _Job:
         cwd = os.path.join(top, directory) if directory else top
         if "PWD" in env and os.path.realpath(env["PWD"]) != cwd:
             env = env | {"PWD": cwd}
-        try:
-            with self._outside.listing() if self._outside else contextlib.nullcontext():
-                return self._process.run(Launch(words, cwd, env, entrance))
-        except OSError as error:
-            if error.filename == cwd and error.errno in (errno.ENOENT, errno.ENOTDIR):
-                raise NotFoundError(f"cwd {directory!r} is no directory; check the path") from None
-            raise
+        return Launch(words, cwd, env, entrance)
 
 
 def _directory(cwd: PathArg | None, store: Backend) -> str:

@@ -73,7 +73,8 @@ class Scene:
                 found |= self._changes.backend.inspect(drafted, digest=False, tick=tick)
         directories = [path for path, kind in listing.items() if kind is Kind.DIRECTORY]
         directories += {path.rpartition("/")[0] for path in listing}
-        self.stored = dict.fromkeys(with_ancestors(directories), _DIRECTORY) | found
+        self.stored = dict.fromkeys(self._kinds, MISSING)
+        self.stored |= dict.fromkeys(with_ancestors(directories), _DIRECTORY) | found
         left_out = {path for path, kind in listing.items() if kind in (Kind.SKIPPED, Kind.OTHER)}
         left_out |= {path for path in plain if not self._can_copy(path, found[path])}
         self.spared = {parent for path in left_out for parent in ancestors(path)}
@@ -97,12 +98,20 @@ class Scene:
         tick = self._monitor.tick
         return self._changes.backend.inspect(sorted(paths), digest=True, tick=tick) if paths else {}
 
-    def source_of(self, path: str, file: StagedFile) -> object:
-        return file, file.base and self._version(file.base), self._version(file.like or path)
+    def source_of(self, file: StagedFile) -> object:
+        return file, file.base and self._version(file.base)
+
+    def drafted_at(self, path: str) -> int | None:
+        """When a file was written to the draft, in microseconds, if that costs no request."""
+        if self._draft is None or path in self.files or self.store.local_root is None:
+            return None
+        return self.store.modified(self._draft.folder.record(path))
 
     def is_on_disk(self, directory: str) -> bool:
         """Whether it stays, whatever becomes of the files in it."""
         is_plain = directory not in self._removed and directory not in self._records
+        # Otherwise a link on the way, which is no longer in view, could lead to one.
+        is_plain &= self.stored.get(directory, _DIRECTORY).kind is Kind.DIRECTORY
         return is_plain and directory_mode(self.store, directory) is not None
 
     def changed_since(self, paths: Collection[str], *, everything: bool) -> list[str]:
@@ -140,7 +149,7 @@ class Scene:
             entry = self.stored.get(path, MISSING)
             kind = self._kinds.get(path) or entry.kind
             if (file := self.files.get(path)) is not None:
-                wanted[path] = Wanted(kind, self.source_of(path, file), file, file.link)
+                wanted[path] = Wanted(kind, self.source_of(file), file, file.link)
             elif kind is Kind.DIRECTORY:
                 wanted[path] = Wanted(kind, mode=self._mode_of(path))
             elif kind in LEAVES:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.staged import StagedFile
 from saga_overlay._commands.process import NoEntranceError
 from saga_overlay._commands.relocation import Relocation
 from saga_overlay._commands.scene import Scene, Wanted
@@ -99,7 +98,8 @@ class Workspace:
             for path, want in monitor.watch(new.items()):
                 if want.kind in (Kind.LINK, Kind.MISSING):
                     self._add_name(path, want)
-        self._add_files(scene, checkout, {p: w for p, w in new.items() if w.kind is Kind.FILE})
+        files = {path: want for path, want in new.items() if want.kind is Kind.FILE}
+        self._add_files(scene, checkout, files, monitor)
 
     def hand_over(self) -> int:
         """Returns an instant by the file system's clock that no earlier change has reached."""
@@ -210,18 +210,26 @@ class Workspace:
             self.hide(path)
         self.placed[path] = Placed(self.stamp(os.lstat(local)), want.source, link=want.link)
 
-    def _add_files(self, scene: Scene, checkout: Checkout, files: dict[str, Wanted]) -> None:
+    def _add_files(
+        self, scene: Scene, checkout: Checkout, files: dict[str, Wanted], monitor: Monitor
+    ) -> None:
         def keep(path: str, file: BinaryIO) -> None:
-            status, sha256 = checkout.add_stored(self.local(path), file, scene.stored[path].mode)
-            base = (path, sha256) if sha256 else None
-            self.placed[path] = Placed(self.stamp(status), files[path].source, sha256, None, base)
+            status, sha256 = checkout.add_open(self.local(path), file, scene.stored[path].mode)
+            stamp, source = self.stamp(status), files[path].source
+            self.placed[path] = Placed(stamp, source, sha256, base=(path, sha256))
 
         def mode_of(entry: Entry) -> int | None:
             if entry.kind is not Kind.FILE:
                 return None
             return entry.mode or (checkout.plain_directory if entry.executable is True else None)
 
-        copied = scene.store.fetch([path for path in files if files[path].file is None], keep)
+        stored = [path for path, want in files.items() if want.file is None]
+        if self._root is not None:
+            start = os.path.join(self._root, "")
+            for path in monitor.watch(stored):
+                if status := checkout.clone(start + path, f"{self.top}/{path}"):
+                    self.placed[path] = Placed(self.stamp(status), files[path].source)
+        copied = scene.store.fetch([path for path in stored if path not in self.placed], keep)
         others = {path: want.file for path, want in files.items() if want.file is not None}
         models = scene.stored
         if self._root is None:
@@ -233,20 +241,31 @@ class Workspace:
                     os.chmod(self.local(path), mode & 0o777 | 0o400)
                     stamp = self.stamp(os.lstat(self.local(path)))
                     self.placed[path] = self.placed[path]._replace(stamp=stamp)
-        for path, file in others.items():
-            mode = mode_of(models.get(file.like or path, MISSING))
-            self._add_staged(checkout, path, file, mode, files[path].source)
+        # Build tools compare times, so these get theirs in the order in which they were written.
+        order = {path: number for number, path in enumerate(scene.files)}
+        for path in sorted(others, key=lambda path: order.get(path, -1)):
+            mode = mode_of(models.get(others[path].like or path, MISSING))
+            self._add_staged(checkout, path, files[path], mode, scene.drafted_at(path))
 
     def _add_staged(
-        self, checkout: Checkout, path: str, file: StagedFile, mode: int | None, source: object
+        self,
+        checkout: Checkout,
+        path: str,
+        want: Wanted,
+        mode: int | None,
+        microseconds: int | None,
     ) -> None:
+        file = want.file
+        assert file is not None
         try:
             seen = checkout.add_file(path, file, mode)
         except NotFoundError:
             raise ConflictError(ConflictReason.DRIFT, [file.base or path]) from None
+        if microseconds is not None:
+            os.utime(self.local(path), ns=(1000 * microseconds,) * 2)
         stamp, sha256 = self.stamp(os.lstat(self.local(path))), checkout.given[path].sha256
         base = None if file.base is None else (file.base, seen.sha256)
-        self.placed[path] = Placed(stamp, source, sha256, None, base)
+        self.placed[path] = Placed(stamp, want.source, sha256, base=base)
 
 
 def _delete(path: str) -> None:

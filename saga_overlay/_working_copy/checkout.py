@@ -28,7 +28,7 @@ _ROOT: Final = "root"
 #: The coarsest timestamps of any file system, in nanoseconds.
 GRAIN: Final = 2 * 10**9
 #: The most that one system call copies, so that a stop is noticed.
-_CLONED_AT_ONCE: Final = 64 << 20
+_AT_ONCE: Final = 64 << 20
 
 
 class Item(NamedTuple):
@@ -51,12 +51,6 @@ class Written(NamedTuple):
     mode: int | None
     executable: bool | None
     force: bool
-
-
-class Copied(NamedTuple):
-    status: os.stat_result
-    #: Unless the original's times vouch for its content.
-    sha256: str | None
 
 
 class Difference(NamedTuple):
@@ -134,36 +128,56 @@ class Checkout:
             if file.chain:
                 parts = Joined(path, io.BytesIO(), 0, file.parts(), self._changes.spooler.open_slot)
                 pour(stack.enter_context(io.BufferedReader(parts)), copy)
-            elif self._changes.backend.local_root is not None:
-                times = os.fstat(base.fileno())
-                os.utime(copy.fileno(), ns=(times.st_atime_ns, times.st_mtime_ns))
+            else:
+                self._keep_times(base, copy)
             os.fchmod(copy.fileno(), self._mode_to_be(file, mode) & 0o777 | 0o400)
             self.given[path] = _file(os.fstat(copy.fileno()))._replace(sha256=digest.hexdigest())
         return seen
 
-    def add_stored(self, local: str, file: BinaryIO, mode: int | None) -> Copied:
-        """The quick way for a whole tree: a file of this machine is cloned where that can be."""
-        is_local, sha256 = self._changes.backend.local_root is not None, None
-        try:
-            copy = os.open(local, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    def clone(self, original: str, local: str) -> os.stat_result | None:
+        """The quick way to copy a file of this machine, unread. ``None`` if it cannot be.
+
+        That takes a kernel that will do it, and times that vouch for the content: until some time
+        has passed, another write could leave them as they are.
+        """
+        if sys.platform == "linux":
+            source, copy, done = -1, -1, 0
             try:
-                old = os.fstat(file.fileno()) if is_local else None
-                # Until some time has passed, another write could leave the times as they are.
-                is_settled = old is not None and time.time_ns() - old.st_ctime_ns > GRAIN
-                if not (old and is_settled and self._clone(file.fileno(), copy, old.st_size)):
-                    with open(copy, "wb", closefd=False) as sink:
-                        pieces = self._monitor.watch(chunks(file))
-                        sha256 = measure(piece for piece in pieces if sink.write(piece)).sha256
-                if old:
+                source = os.open(original, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                old = os.fstat(source)
+                if not stat.S_ISREG(old.st_mode) or time.time_ns() - old.st_ctime_ns <= GRAIN:
+                    return None
+                mode = old.st_mode & 0o777 | 0o400
+                copy = os.open(local, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+                while done < old.st_size and (more := os.copy_file_range(source, copy, _AT_ONCE)):
+                    done += more
+                    self._monitor.check()
+                if done == old.st_size:
                     os.utime(copy, ns=(old.st_atime_ns, old.st_mtime_ns))
-                os.fchmod(copy, (mode or self._plain_file) & 0o777 | 0o400)
-                return Copied(os.fstat(copy), sha256)
+                    if mode & ~self.plain_directory:
+                        os.fchmod(copy, mode)
+                    return os.fstat(copy)
+            except OSError:
+                pass  # The other way says what is wrong, if anything is.
             finally:
-                os.close(copy)
-        except SagaError:
-            raise
-        except OSError as error:
-            raise no_room(self._top, error) from error
+                for descriptor in (source, copy):
+                    if descriptor != -1:
+                        os.close(descriptor)
+            if copy != -1:
+                os.unlink(local)
+        return None
+
+    def add_open(self, local: str, file: BinaryIO, mode: int | None) -> tuple[os.stat_result, str]:
+        """Copy a stored file that is open already. Returns the copy's status and digest."""
+        digest = hashlib.sha256()
+        with self.explained(), open(local, "xb") as copy:
+            for chunk in self._monitor.watch(chunks(file)):
+                digest.update(chunk)
+                copy.write(chunk)
+            copy.flush()
+            self._keep_times(file, copy)
+            os.fchmod(copy.fileno(), (mode or self._plain_file) & 0o777 | 0o400)
+            return os.fstat(copy.fileno()), digest.hexdigest()
 
     def difference(self) -> Difference:
         """Takes in the content of each file that is not as it was given."""
@@ -189,19 +203,10 @@ class Checkout:
                 "set TMPDIR to a directory that nothing cleans meanwhile"
             )
 
-    def _clone(self, source: int, copy: int, size: int) -> bool:
-        """False if the kernel will not do it. Neither file's position moves."""
-        done = 0
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                while done < size and (
-                    more := os.copy_file_range(source, copy, _CLONED_AT_ONCE, done, done)
-                ):
-                    done += more
-                    self._monitor.check()
-        if done != size:
-            os.ftruncate(copy, 0)
-        return done == size
+    def _keep_times(self, original: BinaryIO, copy: BinaryIO) -> None:
+        if self._changes.backend.local_root is not None:
+            times = os.fstat(original.fileno())
+            os.utime(copy.fileno(), ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def _renames(self, now: dict[str, Item]) -> tuple[dict[str, str], dict[str, str]]:
         """Where the files, and the directories, that have a new path were given."""

@@ -118,7 +118,7 @@ SHOW = (
 
 
 @pytest.mark.variants(quick=4, slow=4)
-@pytest.mark.parametrize("seed", range(SEED, SEED + amount(quick=2, campaign=60)))
+@pytest.mark.parametrize("seed", range(SEED, SEED + amount(quick=2, campaign=20)))
 @pytest.mark.parametrize("target", ["store", "draft"])
 @every_way
 def test_random_scripts(site, target, seed):

@@ -173,6 +173,8 @@ CLASHES = {
     "swap_parent": ("echo 2 >> d/a", _swap),
     "edit_deleted": ("rm -r d", _edit_slyly),
     "edit_moved": ("mv d e", _edit_slyly),
+    "delete_moved": ("mv d/a b", lambda root: (root / "d/a").unlink()),
+    "delete_in_moved": ("mv d e", lambda root: (root / "d/a").unlink()),
     "add_to_deleted": ("rm -r d", lambda root: (root / "d/new").write_text("x")),
 }
 
@@ -424,7 +426,18 @@ def test_limits_of_a_copy(site, monkeypatch):
     assert site.files() == {"a": b"123"}
 
 
-@only("copy")
+def test_a_build_tool_sees_which_file_is_newer(site):
+    site.plant({"source": b"1"})
+    is_stale = "[ source -nt target ] && echo stale || echo fresh"
+    with sync.open_store(site.root) as store:
+        for script, answer in [("cp source target", b"fresh\n"), ("echo > source", b"stale\n")]:
+            with store.draft("d").transaction() as tx:
+                site.equip(tx).sh(f"sleep 0.02; {script}")
+                assert tx.sh(is_stale).stdout == answer
+        with store.draft("d").transaction() as tx:
+            assert site.equip(tx).sh(is_stale).stdout == b"stale\n"
+
+
 def test_a_later_command_copies_only_what_differs(site):
     site.plant({"a": b"1", "b": b"2", "c": b"3"})
     with site.transaction() as tx:
