@@ -21,7 +21,12 @@ from saga_overlay._changes.spelling import Fold
 from saga_overlay._history.originals import from_start, start_of
 from saga_overlay._history.stillness import Again, until_still
 from saga_overlay._history.undecided import Original, Undecided
-from saga_overlay._model.errors import InDoubtError, InvalidInputError, SagaError, link_in_path
+from saga_overlay._model.errors import (
+    InvalidInputError,
+    RecoveryRequiredError,
+    SagaError,
+    link_in_path,
+)
 from saga_overlay._model.paths import ancestors, is_within
 from saga_overlay._recovery.rivals import nested_roots
 from saga_overlay.backend import (
@@ -232,8 +237,8 @@ class CommittedBase(Base):
 
         try:
             await self._store.look(paths, attempt, stop)
-        except InDoubtError:
-            if self._strict:
+        except RecoveryRequiredError as error:
+            if self._strict or error.recovery.transaction_state != "in-doubt":
                 raise
             self._store = Base(self.backend.store, self.monitor)
         if not results:

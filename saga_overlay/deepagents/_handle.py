@@ -163,7 +163,11 @@ class StoreHandle:
         if current_task() and not place.run.counts[self]:
             thread, timeout = _threads.Thread(id), self._terms.wait_timeout
             if found := await _threads.unfinished(store, thread, place.run, timeout):
-                raise _threads.cannot_resume(thread, found, has_draft=True)
+                draft = await _threads.draft_of(store, thread, found)
+                raise TransactionClosedError(
+                    f"the turn of thread {id!r} waits in the draft {draft.name!r}; "
+                    "resume the thread inside backend.transaction(), which takes that up"
+                )
             place.run.counts[self] += 1
         return store
 

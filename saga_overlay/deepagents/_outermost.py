@@ -146,15 +146,10 @@ class Outermost:
             self._records[thread] = found
 
     async def _take_up(self, thread: Thread, found: Unfinished) -> None:
-        draft = None
-        if found.draft is not None:
-            with contextlib.suppress(NotFoundError):
-                draft = await (await self._home()).draft(found.draft[0], create=False)
-        if draft is None or _identity(draft) != found.draft:
-            raise _threads.cannot_resume(thread, found, has_draft=False)
+        draft = await _threads.draft_of(await self._handle.store(), thread, found)
         if self.draft is None:
             await self._move_to(draft)
-        elif _identity(self.draft) != found.draft:
+        elif _threads.identity(self.draft) != found.draft:
             raise InvalidInputError(
                 f"the turn of thread {thread.id!r} waits in the draft {draft.name!r}, and this "
                 f"block is in {self.draft.name!r}; resume the thread in a block of its own"
@@ -230,7 +225,7 @@ class Outermost:
         draft = draft or self.draft
         return with_fields(
             earlier,
-            draft=draft and _identity(draft),
+            draft=draft and _threads.identity(draft),
             stays=self._stays,
             waiting=frozenset(self._waiting),
         )
@@ -248,7 +243,3 @@ class Outermost:
                 "this backend's target is a draft, which has no drafts of its own"
             )
         return store
-
-
-def _identity(draft: Draft) -> tuple[str, str]:
-    return draft.name, draft._records.folder.token

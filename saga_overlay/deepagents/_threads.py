@@ -6,14 +6,17 @@ them: the one that made them, or one that finds them in a draft.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 
 from saga_overlay._api.base_store import BaseStore
+from saga_overlay._api.draft import Draft
+from saga_overlay._api.store import Store
 from saga_overlay._api.transaction import Transaction
-from saga_overlay._model.errors import StorageError, TransactionClosedError
+from saga_overlay._model.errors import NotFoundError, StorageError, TransactionClosedError
 from saga_overlay._private import keys
 from saga_overlay.deepagents._graph import is_replay, settings
 from saga_overlay.deepagents._keys import key_of
@@ -83,16 +86,20 @@ def stage(tx: Transaction, store: BaseStore, records: Mapping[Thread, Unfinished
             keys.stage(tx._private(), name, thread.key, msgspec.json.encode(record).decode(), {})
 
 
-def cannot_resume(thread: Thread, found: Unfinished, *, has_draft: bool) -> TransactionClosedError:
-    if has_draft and found.draft:
-        return TransactionClosedError(
-            f"the turn of thread {thread.id!r} waits in the draft {found.draft[0]!r}; "
-            "resume the thread inside backend.transaction(), which takes that up"
-        )
+def identity(draft: Draft) -> tuple[str, str]:
+    return draft.name, draft._records.folder.token
+
+
+async def draft_of(store: BaseStore, thread: Thread, found: Unfinished) -> Draft:
+    """Raises if the turn's changes are gone."""
+    if found.draft is not None and isinstance(store, Store):
+        with contextlib.suppress(NotFoundError):
+            if identity(draft := await store.draft(found.draft[0], create=False)) == found.draft:
+                return draft
     why = "failed, was lost or was rolled back"
     if found.draft:
         why = f"was in the draft {found.draft[0]!r}, which has been committed or dropped"
-    return TransactionClosedError(
+    raise TransactionClosedError(
         f"the turn of thread {thread.id!r} {why}, and its rest must not be committed alone; "
         "send the thread a new message, or go on from a checkpoint before that turn"
     )

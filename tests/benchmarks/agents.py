@@ -18,6 +18,7 @@ import statistics
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 from unittest import mock
 
@@ -48,10 +49,14 @@ class Side:
         self.backend, self.middleware = self.open()
 
     def offload(self, text):
-        return self.middleware._offload_to_backend(self.backend, [HumanMessage(text)], "s")
+        return self.middleware._offload_to_backend(
+            self.backend, [HumanMessage(text, id=uuid.uuid4().hex)], "s"
+        )
 
     async def aoffload(self, text):
-        return await self.middleware._aoffload_to_backend(self.backend, [HumanMessage(text)], "s")
+        return await self.middleware._aoffload_to_backend(
+            self.backend, [HumanMessage(text, id=uuid.uuid4().hex)], "s"
+        )
 
 
 class Stock(Side):

@@ -71,9 +71,9 @@ def delegate(script, to="general-purpose"):
     return use("task", description=script, subagent_type=to)
 
 
-def agent(backend, script, *, scripts=None, middleware=None, **options):
+def agent(backend, script, *, scripts=None, middleware=None, model=None, **options):
     return create_deep_agent(
-        Scripted(scripts={"go": script, **(scripts or {})}),
+        model or Scripted(scripts={"go": script, **(scripts or {})}),
         backend=backend,
         middleware=[TransactionMiddleware(backend)] if middleware is None else middleware,
         **options,

@@ -6,7 +6,9 @@ import itertools
 import os
 import random
 import re
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -28,6 +30,7 @@ from saga_overlay_backends.memory import MemoryBackend
 from tests.deepagents.support import LEASE, THREAD, Scripted, agent, backend_on, run, store_on
 from tests.services.proxy import Answer
 from tests.support.faults import fail
+from tests.support.mounts import lacking
 from tests.support.processes import start, was_killed
 from tests.support.rules import about
 from tests.support.storages import Bucket, make_storage
@@ -294,3 +297,18 @@ def test_the_stock_summarizer_cannot_write_over_history(disk, monkeypatch):
         assert sections(disk) == ["one", "two"]
         longer = disk.files()[ARCHIVE].decode() + "more"
         assert backend.write(ARCHIVE, longer).error is backend.write(ARCHIVE, "").error is None
+
+
+def test_artifacts_do_not_show_in_git_status(disk):
+    def git(*words):
+        command = ["git", "-c", "core.excludesFile=", *words]
+        return subprocess.run(command, cwd=disk.root, check=True, capture_output=True).stdout
+
+    if shutil.which("git") is None:
+        lacking("git")
+    git("init")
+    with backend_on(disk) as backend:
+        archiver(backend)("text")
+        for path in ("large_tool_results/r", f"blobs/{'0' * 64}", "blobs/mine.txt"):
+            assert backend.write(path, "text").error is None
+    assert git("status", "--porcelain", "--untracked-files=all") == b"?? blobs/mine.txt\n"

@@ -29,6 +29,7 @@ def test_the_public_names():
         "SummarizationMiddleware",
         "TransactionMiddleware",
         "Turn",
+        "format_section",
         "offload",
     ]
 
@@ -72,7 +73,7 @@ def test_a_read_only_backend_leaves_a_crash_alone(place):
     assert was_killed(start(child))
     before = place.leftovers()
     with backend_on(place, read_only=True, lease=LEASE) as backend:
-        assert backend.read("/a").file_data["content"] == "new"
+        assert "not found" in backend.read("/a").error
     assert place.leftovers() == before != []
 
 

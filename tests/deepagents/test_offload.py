@@ -9,13 +9,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from deepagents.backends import CompositeBackend, StateBackend
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay.deepagents import SagaBackend, offload
+from saga_overlay._runtime import relay
+from saga_overlay.deepagents import SagaBackend, format_section, offload
 from saga_overlay_backends.fsspec._drivers.s3 import S3
-from tests.deepagents.support import LEASE, store_on
+from tests.deepagents.support import LEASE, backend_on, store_on
+from tests.deepagents.test_archives import SECTION as STOCK_SECTION
 from tests.support.faults import raising
 from tests.support.processes import die, killed_at_write, start, was_killed
 from tests.support.storages import make_storage
@@ -163,3 +167,69 @@ def test_bad_input_changes_nothing(disk):
         assert disk.files() == {}
         assert offload(store, "/a", "text", link=good, args=[1]) == [1]
     assert disk.files() == {"a": b"text"}
+
+
+def test_one_archive_in_doubt_does_not_fail_a_listing_or_a_search(tmp_path):
+    case = Case("local", tmp_path / "case")
+    case.place.fill({example.ARCHIVE: b"## first\n", "conversation_history/8.md": b"## other\n"})
+    with pytest.raises(so.InDoubtError):
+        case.offload(linking(raising(TimeoutError()), raising(TimeoutError())))
+    with SagaBackend(case.place.root) as backend:
+        assert [e["size"] for e in backend.ls("/conversation_history").entries] == [9, 9]
+        found = backend.grep("## ", "/conversation_history")
+    assert [m["text"] for m in found.matches] == ["## other", "## first"] and not found.error
+
+
+@pytest.mark.asyncio
+async def test_through_the_agents_backend(place):
+    loop, calls, journals = asyncio.get_running_loop(), [], []
+
+    async def action(context):
+        calls.append((asyncio.get_running_loop(), context.deps))
+        if hasattr(place, "root"):
+            journals.extend(path.read_bytes() for path in place.root.glob(".saga/*.journal"))
+        raise TimeoutError
+
+    async def landed(context):
+        calls.append((asyncio.get_running_loop(), context.deps))
+        return True
+
+    link, section = so.Step("link", action, landed=landed), format_section([HumanMessage("<hi>")])
+    async with backend_on(place) as saga:
+        routed = CompositeBackend(StateBackend(), {"/history/": saga})
+        with contextlib.suppress(KeyError):
+            async with saga.transaction():
+                await offload(routed, "/history/7.md", section, link=link, deps="secret")
+                raise KeyError
+        await offload(routed, "history/7.md", "more", link=link)
+        assert (await routed.adownload_files(["/history/7.md"]))[0].content.endswith(b"\n\nmore")
+        with pytest.raises(so.InvalidInputError, match="must be in a SagaBackend"):
+            offload(routed, "/elsewhere.md", section, link=link)
+    assert calls == [(loop, "secret")] * 2 + [(loop, None)] * 2
+    assert b"secret" not in b"".join(journals)
+    assert STOCK_SECTION.findall(place.files()["7.md"]) == [b"&lt;hi&gt;"]
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("way", ["store", "steps", "blocked"])
+async def test_a_recovery_asks_landed_on_the_loop_that_registered_it(tmp_path, way, monkeypatch):
+    async def landed(_):
+        loops.append(asyncio.get_running_loop())
+        return True
+
+    case, loops = Case("local", tmp_path / "case"), []
+    with pytest.raises(so.InDoubtError):
+        case.offload(linking(raising(TimeoutError()), raising(TimeoutError())))
+    async with so.open_store(case.place.root) as store:
+        store.register(link := linking(print, landed))
+        backend = (
+            SagaBackend(case.place.root, steps=[link]) if way == "steps" else SagaBackend(store)
+        )
+        async with backend:
+            if way == "blocked":
+                monkeypatch.setattr(relay, "PATIENCE", 0.05)
+                (found,) = backend.download_files([example.ARCHIVE])
+            else:
+                (found,) = await backend.adownload_files([example.ARCHIVE])
+    assert found.content == BEFORE + SECTION
+    assert [loop is asyncio.get_running_loop() for loop in loops] == [way != "blocked"]
