@@ -1,4 +1,4 @@
-"""The same calls give the same results, but for the differences that docs/agents.md lists."""
+"""The same calls give the same results, but for the differences in docs/deepagents.md."""
 
 import asyncio
 import contextlib
