@@ -9,7 +9,7 @@ import base64
 import hashlib
 import string
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
 from saga_overlay._changes.deltas import Delta, Version, is_executable
@@ -20,8 +20,8 @@ from saga_overlay.backend import Tick
 
 _NO_BLOB: Final = "0" * 40
 #: A line of a binary patch begins with the letter that says how many bytes it holds.
-_LENGTHS: Final = string.ascii_uppercase + string.ascii_lowercase
-_ESCAPES: Final = {
+LENGTHS: Final = string.ascii_uppercase + string.ascii_lowercase
+ESCAPES: Final = {
     byte: f"\\{letter}" for byte, letter in zip(b'\a\b\t\n\v\f\r"\\', 'abtnvfr"\\', strict=True)
 }
 
@@ -124,8 +124,13 @@ def _lines(data: bytes) -> list[str] | None:
 def _blob_id(version: Version | None, tick: Tick) -> str:
     if version is None:
         return _NO_BLOB
-    digest = hashlib.sha1(b"blob %d\0" % version.entry.size, usedforsecurity=False)
-    for piece in version.content():
+    return blob_id(version.entry.size, version.content(), tick)
+
+
+def blob_id(size: int, pieces: Iterable[bytes], tick: Tick, algorithm: str = "sha1") -> str:
+    """Git's name for some content."""
+    digest = hashlib.new(algorithm, b"blob %d\0" % size, usedforsecurity=False)
+    for piece in pieces:
         tick(0)
         digest.update(piece)
     return digest.hexdigest()
@@ -138,10 +143,10 @@ def _binary(new: Version | None, tick: Tick) -> Iterator[str]:
         packed += packer.compress(piece)
     packed += packer.flush()
     yield from ("GIT binary patch", f"literal {_size(new)}")
-    for start in range(0, len(packed), len(_LENGTHS)):
-        line = packed[start : start + len(_LENGTHS)]
+    for start in range(0, len(packed), len(LENGTHS)):
+        line = packed[start : start + len(LENGTHS)]
         tick(0)
-        yield _LENGTHS[len(line) - 1] + base64.b85encode(line, pad=True).decode()
+        yield LENGTHS[len(line) - 1] + base64.b85encode(line, pad=True).decode()
     yield ""
 
 
@@ -158,7 +163,7 @@ def _quoted(name: str) -> str:
 
 
 def _escaped(char: str) -> str:
-    if char.isprintable() and ord(char) not in _ESCAPES:
+    if char.isprintable() and ord(char) not in ESCAPES:
         return char
     data = char.encode(errors="surrogateescape")
-    return "".join(_ESCAPES.get(byte, f"\\{byte:03o}") for byte in data)
+    return "".join(ESCAPES.get(byte, f"\\{byte:03o}") for byte in data)

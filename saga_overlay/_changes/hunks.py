@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Final
 
-from saga_overlay.backend import Tick
+from saga_overlay.backend import Tick, no_tick
 
 _STEPS_PER_LINE: Final = 20
 
@@ -24,6 +24,11 @@ def hunks(before: Sequence[str], after: Sequence[str], tick: Tick) -> Iterator[s
         for tag, old, old_end, new, new_end in group:
             yield from _marked(" " if tag == "equal" else "-", before[old:old_end])
             yield from _marked("+", () if tag == "equal" else after[new:new_end])
+
+
+def equal_runs(before: Sequence[str], after: Sequence[str]) -> list[difflib.Match]:
+    """The lines that both sides have, in order. The last run is empty, and at the end of both."""
+    return _Patience(before, after, no_tick).get_matching_blocks()
 
 
 class _Patience(difflib.SequenceMatcher[str]):

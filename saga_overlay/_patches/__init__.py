@@ -1,0 +1,1 @@
+"""Patches: ``parsing`` reads one, ``fitting`` finds its places in a file, ``staging`` stages it."""
