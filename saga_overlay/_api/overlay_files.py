@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from saga_overlay._api.checks import check_paths
-from saga_overlay._api.files import Files, must_be_awaited
+from saga_overlay._api.edits import Edits
+from saga_overlay._api.files import must_be_awaited
 from saga_overlay._api.gate import Gate
 from saga_overlay._api.overlay_options import OverlayOptions, check_names
 from saga_overlay._api.sources import Opener, Source
@@ -38,7 +39,7 @@ from saga_overlay.backend import Backend
 _T = TypeVar("_T")
 
 
-class OverlayFiles(Files):
+class OverlayFiles(Edits):
     def __init__(self, branch: Branch, gate: Gate) -> None:
         super().__init__(branch.changes, gate)
         self._branch = branch

@@ -115,6 +115,19 @@ def drafted(commit: so.Commit, store: str, draft: str, *, undoable: bool) -> Rep
     return Report(lines, fields, changes_files=True, commands=[undo] if undo else [])
 
 
+def patched(commit: so.Commit, store: str, draft: str | None, *, undoable: bool) -> Report:
+    where = "" if draft is None else f" (in the draft {draft!r})"
+    lines, undo, commands = [f"{store}: {_summary(commit)}{where}"], None, list[str]()
+    if undoable and commit.changes:
+        commands.append(undo := command_line("undo", [store], "--id", commit.id))
+        lines.append(f"undo it with: {undo}")
+    if draft is not None and draft.isprintable() and not draft.startswith("-"):
+        commands.append(command_line("draft commit", [store], draft))
+        lines.append(f"commit it with: {commands[-1]}")
+    fields = {"store": store, "draft": draft, "commit": commit, "undo": undo}
+    return Report(lines, fields, changes_files=True, commands=commands)
+
+
 def undone(commit: so.Commit, stores: Sequence[str], verb: str = "undid") -> Report:
     parts = [commit, *commit.joined]
     undid = next(part.undoes for part in parts if part.undoes)

@@ -24,6 +24,9 @@ PLAN_BYTES: Final = 512 << 20
 #: The content that one diff may hold. A larger file than the next goes into it as binary.
 DIFF_BYTES: Final = 256 << 20
 DIFF_TEXT_BYTES: Final = 16 << 20
+#: A patch, and a file that an edit or a patch changes in memory.
+PATCH_BYTES: Final = 512 << 20
+EDIT_BYTES: Final = 256 << 20
 #: On a terminal, a diff summarises a larger file, and every file once it has this many lines.
 DIFF_FILE_BYTES: Final = 256 << 10
 DIFF_LINES: Final = 200_000

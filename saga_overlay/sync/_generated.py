@@ -159,6 +159,20 @@ class _Files(Blocking[_F]):
         with self._bridge.enter(self._inner.stage_dir(prefix, replace=replace)) as entered:
             yield entered
 
+    def edit(self, path: PathArg, old: str, new: str, *, replace_all: bool = False) -> int:
+        """Replace text that is in a file once, or with ``replace_all`` wherever it is.
+
+        Any line ending matches any other, and the file keeps its own. Returns the number replaced.
+        """
+        return self._bridge.call(self._inner.edit, path, old, new, replace_all=replace_all)
+
+    def apply_patch(self, text: str | bytes) -> _Paths:
+        """Stage a unified diff, a git diff or a ``*** Begin Patch``: every file of it, or none.
+
+        Returns the paths that it changes, sorted.
+        """
+        return self._bridge.call(self._inner.apply_patch, text)
+
     def apply_overlay(self, source: Source, **options: Unpack[OverlayOptions]) -> str:
         """Stage the files of a source that differ from the store's. Returns the source's digest."""
         return self._bridge.call(self._inner.apply_overlay, admit_source(source), **options)

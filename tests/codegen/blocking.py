@@ -16,7 +16,10 @@ OUTPUT = PROJECT / "saga_overlay/sync/_generated.py"
 
 #: Each blocking class: its bases, and the async classes whose calls it has, by their module.
 CLASSES = {
-    "_Files": ("Blocking[_F]", {"Files": "files", "OverlayFiles": "overlay_files"}),
+    "_Files": (
+        "Blocking[_F]",
+        {"Files": "files", "Edits": "edits", "OverlayFiles": "overlay_files"},
+    ),
     "Participant": ("_Files[so.Participant]", {"Participant": "transaction"}),
     "Transaction": ("_Files[so.Transaction]", {"Transaction": "transaction"}),
     "_BaseStore": ("Blocking[_S], OpenTarget", {"BaseStore": "base_store"}),
