@@ -47,7 +47,9 @@ class Placer:
                 places.append(place := self._search(hunk, old, floor))
             except _AmbiguousError as error:
                 doubt = doubt or InvalidInputError(f"{self._patch.path!r}: {name_of(hunk)} {error}")
-                continue
+                if stated:
+                    continue
+                break
             floor = place + len(old) - context(hunk)[1]
         if doubt:
             raise doubt

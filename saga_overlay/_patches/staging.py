@@ -69,6 +69,8 @@ class _Attempt:
         self.watch = Watch(changes)
         self._changed: set[str] = set()
         self._emptied: list[str] = []
+        #: The stored names in each directory that it deletes from, less some that are gone.
+        self._left: dict[str, list[str]] = {}
         self._room = limits.COPY_BYTES
         # This round: the real paths that it deletes and that it edits, and its results.
         self._gone: set[str] = set()
@@ -139,6 +141,11 @@ class _Attempt:
     async def _vacant(self, name: str) -> str:
         fork = self._fork
         path = self.watch.add(outside_git(await fork.locate(name, last=False)))
+        if path in self._gone and path.rpartition("/")[2] != name.rpartition("/")[2]:
+            raise InvalidInputError(
+                f"{path!r} and {name!r} are one name in this storage; to change its spelling, "
+                "move it to a third name, and from there in another transaction"
+            )
         if (kind := await fork.kind(path)) is not Kind.MISSING:
             raise misfit(
                 path, f"the patch makes it, and a {kind.value} is there; delete that first"
@@ -226,14 +233,19 @@ class _Attempt:
         if not fork.backend.capabilities.directories:
             above = {d for d in above if any(n in self._results for n in (d, *ancestors(d)))}
         for directory in sorted(above, reverse=True):
-            # This look is not recorded, so files that others add beside these are no conflict.
-            look = functools.partial(fork.scan, directory, lambda *_: True)
-            names = await fork.base.look([directory], look)
-            if fork.staged.has_below(directory) or fork.staged.over(directory, names):
-                continue
-            if not await fork.listing(directory, links=True):
+            if await self._seems_empty(directory) and not await fork.listing(directory, links=True):
                 fork.staged.move_directory(self.watch.add(directory), None)
                 self._emptied.append(directory)
+
+    async def _seems_empty(self, directory: str) -> bool:
+        """This look is not recorded, so files that others add beside these are no conflict."""
+        fork = self._fork
+        if (left := self._left.get(directory)) is None:
+            look = functools.partial(fork.scan, directory, lambda *_: True)
+            left = self._left[directory] = list(await fork.base.look([directory], look))
+        while left and fork.staged.kind(left[-1]) is Kind.MISSING:
+            left.pop()
+        return not (left or fork.staged.has_below(directory))
 
 
 def _takes_link(patch: FilePatch) -> bool:

@@ -138,6 +138,8 @@ def _check_bare_header(cursor: Cursor, patch: FilePatch, fields: dict[str, str])
     else:
         is_whole = cursor.next_text().startswith(("diff ", "--- ", *FENCES))
     if not is_whole or (cursor.peek().startswith(CHANGES) and cursor.peek().rstrip() != "--"):
+        if line := cursor.next_text():
+            raise malformed(patch.at, f"a hunk must follow this header, and not {shown(line)}")
         raise cut_off(cursor.taken, "no hunk follows this file's header")
 
 
@@ -181,14 +183,16 @@ def _length(cursor: Cursor, counts: tuple[int, int] | None, *, is_git: bool) -> 
         if (old, new) == counts:
             counted = length
     rest = [cursor.peek(ahead) for ahead in range(counted, filled)]
-    if counted and (not rest or rest[0] == "-- " == "".join(rest) or _is_prose(rest)):
+    if counted and (not "".join(rest).strip() or _is_prose(rest)):
         return counted
     return filled
 
 
 def _is_prose(rest: list[str]) -> bool:
     """A list, or indented text, after an empty line."""
-    return is_empty(rest[0]) and all(not s.startswith(CHANGES) or _MARKDOWN.match(s) for s in rest)
+    return not rest[0].strip() and all(
+        not s.startswith(CHANGES) or _MARKDOWN.match(s) for s in rest
+    )
 
 
 def _refuse_strays(cursor: Cursor, *, only_adjacent: bool) -> None:

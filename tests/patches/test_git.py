@@ -206,6 +206,13 @@ def test_two_names_of_one_file_lose_no_hunk(disk):
     assert planted(disk.root) == {"f": b"A\nB\n", "l": "f"}
 
 
+@pytest.mark.slow
+def test_a_rename_that_the_storage_cannot_make_is_refused(mounts):
+    root = fill(mounts.ignoring_case() / "root", {"readme": b"a"})
+    with sync.transaction(root) as tx, pytest.raises(so.InvalidInputError, match="one name"):
+        tx.apply_patch(update("*** Move to: README\n", "readme"))
+
+
 def test_only_the_directories_that_it_empties_go(disk):
     plant(disk.root, {"a/b/f": b"", "c/f": b"", "c/empty": None, "d/f": b"", "d/g": b""})
     with sync.transaction(disk.root) as tx:
