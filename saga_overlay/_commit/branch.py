@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._commit.claims import Claims, busy
+from saga_overlay._commit.groups import Member, merge, size_if_small
 from saga_overlay._commit.planner import Planner
 from saga_overlay._commit.rechecks import Rechecks
 from saga_overlay._commit.store_context import StoreContext
@@ -86,6 +87,24 @@ class Branch:
         if self._private is None:
             return paths
         return paths | self._private.footprint(everything=everything) | self.promised
+
+    def as_member(self) -> Member[Any] | None:
+        """If it is small, and has done nothing in the store yet."""
+        if self.session is not None or self.undoes or self.context.draft or not self.changes.staged:
+            return None
+        if (size := size_if_small(self.changes, self._private)) is None:
+            return None
+        return Member(self.id, self.changes, self._private, self.footprint(), size)
+
+    def take_in(self, member: Member[Any]) -> None:
+        """Make another transaction's changes, and what they rest on, its own."""
+        merge(member.changes, self.changes)
+        if member.private is not None:
+            merge(member.private, self.private)
+
+    def was_committed_as(self, changes: Sequence[Change]) -> None:
+        """By a group."""
+        self._committed = tuple(changes)
 
     def claims_for(self, paths: Footprint) -> Footprint:
         """What to claim in order to read and write these of its files."""

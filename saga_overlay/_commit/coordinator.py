@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import anyio
 
-from saga_overlay._commit import resuming
+from saga_overlay._commit import groups, resuming
 from saga_overlay._commit.branch import Branch
 from saga_overlay._commit.draft_branch import DraftBranch
+from saga_overlay._commit.groups import Member
 from saga_overlay._commit.lock_manager import Blocked, LockManager, Wanted
 from saga_overlay._commit.notes import commit_of_branches, enlist, log_notes
 from saga_overlay._commit.store_context import StoreContext
@@ -28,7 +31,7 @@ from saga_overlay._model.errors import (
     SagaError,
     TransactionClosedError,
 )
-from saga_overlay._model.results import Commit, Failure, OnEvent, Phase, Recovery
+from saga_overlay._model.results import Change, Commit, Failure, OnEvent, Phase, Recovery
 from saga_overlay._model.steps import Step, StepContext
 from saga_overlay._protocol import lifecycle
 from saga_overlay._protocol.lifecycle import Move, State
@@ -40,7 +43,7 @@ from saga_overlay._recovery.callbacks import to_json
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._recovery.resolver import Outcome, Resolver
-from saga_overlay._runtime.interrupts import Shield, io_regardless
+from saga_overlay._runtime.interrupts import Shield, io_regardless, is_dropped, spawn
 from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import Operation, Verdict
 
@@ -83,6 +86,8 @@ class Coordinator:
         self._voted: list[Branch] = []
         #: That of the latest step or resolver.
         self._shield = Shield()
+        #: Set while it waits to commit, if it is small enough for a group.
+        self._member: Member[_Group] | None = None
 
     @property
     def state(self) -> State:
@@ -130,7 +135,12 @@ class Coordinator:
     async def commit_when_free(self) -> None:
         """Commit, after waiting for whoever is in the way."""
         self.close()
-        await self.locks.when_free(self._wanted(), self.commit)
+        if not await self._try_in_group():
+            await self._commit_alone()
+
+    async def _commit_alone(self) -> None:
+        if self._state is State.CLOSED:  # Or else it has sent its verdict, having found no group.
+            await self.locks.when_free(self._wanted(), self.commit)
         if len(self.branches) == 1:
             self.locks.release()
             self._end(Move.COMMIT)
@@ -226,6 +236,8 @@ class Coordinator:
         """End the transaction from whatever state it is in, whatever interrupts that."""
         self.close(cause)
         self.monitor.stop()
+        if await self._follow_group(shield, call_off=True):
+            return
         if self._state in (State.RESOLVING, State.CONFIRMING):
             # The task that began this was destroyed, and only the journal tells how far it got.
             await shield.io(self._let_go, at=self.locks.at)
@@ -255,6 +267,8 @@ class Coordinator:
         self.monitor.stop()
         with self.lead.lock:  # A worker may be sending the verdict.
             self._move(Move.ABANDON)
+        if self._member is not None and self._member.group is not None:
+            self._member.group.abandon(cause)
         self._let_go()
         with contextlib.suppress(RuntimeError):  # Those in the queue were on that loop too.
             self.locks.release()
@@ -262,6 +276,60 @@ class Coordinator:
 
     def _move(self, move: Move) -> None:
         self._state = lifecycle.after(self._state, move)
+
+    async def _try_in_group(self) -> bool:
+        """Wait for its turn, or for a group. True if that has committed it.
+
+        If its turn comes with nobody to take along, it commits alone here.
+        """
+        is_plain = len(self.branches) == 1 and not (self.undoable or self.monitor.on_event)
+        if not is_plain or (member := self.lead.as_member()) is None:
+            return False
+        context, self._member = self.lead.context, member
+
+        def form_group() -> bool:
+            if self.id in context.waiting:
+                members = groups.recruit(member, context.waiting, context.wait_queue)
+                for each in members:
+                    del context.waiting[each.id]
+                if len(members) > 1:
+                    _Group(context, members)
+            return member.group is not None
+
+        context.waiting[self.id] = member
+        try:
+            with member.waiting:
+                await self.locks.when_free({self.lead: member.footprint}, self.commit, form_group)
+        finally:
+            context.waiting.pop(self.id, None)
+        return await self._follow_group(Shield(on_interrupt=self._call_group_off), call_off=False)
+
+    async def _follow_group(self, shield: Shield, *, call_off: bool) -> bool:
+        """Wait for its group, if it has one. True if it has committed with that."""
+        if self._member is None or (group := self._member.group) is None:
+            return False
+        if call_off:
+            self._call_group_off()
+        await shield.wait(group.ended)
+        self._member, whole = None, group.coordinator
+        self.locks.end_group(committed=whole.result is not None)
+        if whole.unresolved is not None:
+            self.locks.release()
+            self._move(Move.GIVE_UP_WITH_GROUP)
+            self.unresolved = whole.unresolved
+            raise self.unresolved
+        if whole.result is not None:
+            self.locks.release()
+            self.lead.was_committed_as(group.shares[self.id])
+            self._end(Move.COMMIT_WITH_GROUP)
+        if whole.result is not None or not call_off:
+            shield.reraise()
+        return whole.result is not None
+
+    def _call_group_off(self) -> None:
+        """Before its verdict that rolls it back, and the others then commit alone."""
+        if self._member is not None and self._member.group is not None:
+            self._member.group.coordinator.monitor.stop()
 
     def _add_branch(self, context: StoreContext) -> Branch:
         store, peers = context.recoverer, self._recoverers
@@ -393,10 +461,50 @@ class Coordinator:
 
     def _end(self, move: Move) -> None:
         self._move(move)
-        if move is Move.COMMIT:
+        if self._state is State.COMMITTED:
             self.result = commit_of_branches(self.branches, self.label)
-        phase = Phase.COMMITTED if move is Move.COMMIT else Phase.ROLLED_BACK
-        self.monitor.emit(phase, commit=self.result)
+        self.monitor.emit(Phase.COMMITTED if self.result else Phase.ROLLED_BACK, commit=self.result)
+
+
+class _Group:
+    """It commits in a task of its own, so that it is no member's to cancel or to lose."""
+
+    def __init__(self, context: StoreContext, members: list[Member[_Group]]) -> None:
+        self.coordinator = Coordinator(context, wait_timeout=0, on_event=None)
+        self.ended = anyio.Event()
+        self._members = members
+        self._abandoning = threading.Lock()
+        for member in members:
+            member.group = self
+            member.waiting.cancel()
+        spawn(self._commit, self.ended.set)
+
+    @functools.cached_property
+    def shares(self) -> dict[str, list[Change]]:
+        assert self.coordinator.result is not None
+        return groups.shares(self._members, self.coordinator.result.changes)
+
+    def abandon(self, cause: BaseException) -> None:
+        with self._abandoning:
+            if not self.coordinator.has_ended:
+                self.coordinator.abandon(cause)
+
+    async def _commit(self) -> None:
+        whole = self.coordinator
+        whole.close()
+        whole.locks.skip_the_queue()
+        logger.debug("transaction %s is a group of %s", whole.id, [m.id for m in self._members])
+        try:
+            for member in self._members:
+                whole.lead.take_in(member)
+            await whole._commit_alone()
+        except BaseException as error:
+            if is_dropped():
+                raise
+            # Each member either gets this error from the coordinator, or meets its own alone.
+            with contextlib.suppress(RecoveryRequiredError):
+                if not whole.has_ended:
+                    await whole.resolve(error, Shield(error))
 
 
 def _keep_result(run: StepRun, value: object) -> str:

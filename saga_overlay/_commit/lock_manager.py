@@ -74,7 +74,7 @@ class LockManager:
             spawn(lambda: lapse(scope), over.set)
 
     def skip_the_queue(self) -> None:
-        """For a transaction that was resumed with its claims."""
+        """For a transaction that was resumed with its claims, or a group whose members queued."""
         self._has_queued = True
 
     def claim(self, wanted: Wanted) -> Blocked | None:
@@ -88,8 +88,16 @@ class LockManager:
                 return Blocked(branch, obstacle)
         return None
 
-    async def when_free(self, wanted: Wanted, attempt: Callable[[Wanted], Blocked | None]) -> None:
-        """Run ``attempt``, which begins with :meth:`claim`, in a thread until it is not blocked."""
+    async def when_free(
+        self,
+        wanted: Wanted,
+        attempt: Callable[[Wanted], Blocked | None],
+        is_called_off: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Run ``attempt``, which begins with :meth:`claim`, in a thread until it is not blocked.
+
+        ``is_called_off`` is asked whenever its turn has come.
+        """
         if self._lapse is not None:
             self._lapse[0].cancel()
             await self._lapse[1].wait()
@@ -104,6 +112,8 @@ class LockManager:
         met: dict[str, float] = {}
         while True:
             async with self._branches[0].context.throttle.admit():
+                if is_called_off():
+                    return
                 began = anyio.current_time()
                 if not (
                     found := await io(
@@ -127,6 +137,12 @@ class LockManager:
                 pause = functools.partial(self._pause, anyio.current_time() - began)
                 if not await self._wait(obstacle, met[slowest], pause):
                     raise self._busy(obstacle, slowest)
+
+    def end_group(self, *, committed: bool) -> None:
+        """Unless its group has committed, it goes on waiting in its old place."""
+        if committed:
+            self._move_up(anyio.current_time(), None)
+        self._has_queued = False
 
     def release(self) -> None:
         """Let the next transaction in each queue go on."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 from saga_overlay._changes.base import Base
+from saga_overlay._commit.groups import Member
 from saga_overlay._commit.wait_queue import WaitQueue
 from saga_overlay._history.captures import Captured
 from saga_overlay._private.folder import Folder
@@ -24,6 +26,8 @@ class StoreContext:
     draft: Records | None = None
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
     throttle: Throttle = field(default_factory=Throttle)
+    #: The small transactions in those two queues, by id. A group may take them along.
+    waiting: dict[str, Member[Any]] = field(default_factory=dict)
     snapshots: dict[str, Captured] = field(default_factory=dict)
 
     def renewed(self) -> StoreContext:

@@ -5,6 +5,7 @@ This is for speed and fairness alone. The claims in the storage are what keeps t
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import anyio
@@ -40,6 +41,10 @@ class WaitQueue:
 
     def __len__(self) -> int:
         return len(self._queue)
+
+    def __iter__(self) -> Iterator[Place]:
+        """From the front."""
+        return iter(self._queue.values())
 
     def join(self, id: str, footprint: Footprint) -> Place:
         """Take a place at the back."""

@@ -57,6 +57,9 @@ class Move(enum.Enum):
     LAND = enum.auto()
     DETACH = enum.auto()
     RESOLVE = enum.auto()
+    #: A group that took its changes along has ended, and its outcome is this one's too.
+    COMMIT_WITH_GROUP = enum.auto()
+    GIVE_UP_WITH_GROUP = enum.auto()
     COMMIT = enum.auto()
     ROLL_BACK = enum.auto()
     FAIL = enum.auto()
@@ -79,6 +82,8 @@ TRANSITIONS: Final[Mapping[State, Mapping[Move, State]]] = {
         Move.SEND_COMMIT: State.COMMITTING,
         Move.SEND_ASK: State.ASKING,
         Move.DETACH: State.DETACHED,
+        Move.COMMIT_WITH_GROUP: State.COMMITTED,
+        Move.GIVE_UP_WITH_GROUP: State.NEEDS_RECOVERY,
         **_INTERRUPTIONS,
     },
     State.COMMITTING: {Move.COMMIT: State.COMMITTED, Move.RESOLVE: State.CONFIRMING, **_ABANDON},

@@ -110,6 +110,8 @@ class _Generator:
         self.theme = self.pick({"plain": 2, "join": 1, "detach": 1})
         if self.regime != "slipped-write" and seed % 5 == 4:
             self.theme = "drafts" if seed % 15 != 4 else "keys"
+        elif self.regime != "slipped-write" and seed % 10 == 3:
+            self.theme = "crowd"
         self.stores = "AB" if self.theme == "join" else "A"
         if self.theme == "join":
             self.paths = [*self.paths[:2], "B/a"]
@@ -134,6 +136,8 @@ class _Generator:
             jobs[:1] = self.detached(alone)
         elif self.theme == "keys":
             jobs = [self.keyed(n) for n in range(self.pick({2: 2, 3: 2}))]
+        elif self.theme == "crowd":
+            jobs = [*self.crowd(), *jobs[1:2]]
         elif self.theme == "drafts":
             jobs = [*self.drafting(), *jobs[: self.chance(0.4)]]
         for n in range(self.pick({0: 3 * (not alone), 1: 3, 2: 4})):
@@ -144,7 +148,9 @@ class _Generator:
         if not alone and self.chance(0.15):
             options, cue = {"store": self.path()[0]}, self.random.choice([None, "fault 1"])
             jobs.append(Job("reader", "snapshot", self.leases(2), (), options, cue))
-        if not alone and dialect != "minio" and self.theme != "drafts" and self.chance(0.1):
+        # Neither a draft's files nor a group's show which transaction wrote them.
+        is_plain = self.theme not in ("drafts", "crowd")
+        if not alone and dialect != "minio" and is_plain and self.chance(0.1):
             jobs.append(Job("outsider", "overwrite", self.leases(2), options={"path": self.path()}))
         elif not alone and self.chance(0.05):
             jobs.append(Job("collector", "gc", self.leases(4)))
@@ -188,6 +194,21 @@ class _Generator:
         options = {"key": self.pick({"k": 4, "other": 1}), "retries": self.pick({0: 1, 2: 2})}
         start = self.leases(self.random.choice([0.1, 0.5, 6])) if number else 0.0
         return Job(f"owner{number}", "transact", start, tuple(self.calls()), options)
+
+    def crowd(self):
+        """Small transactions of one process, which queue for a file and so commit in groups."""
+        jobs = []
+        for number in range(self.pick({3: 2, 4: 2})):
+            calls = [("append", self.paths[0], f"n{number};".encode())]
+            if self.chance(0.5):
+                calls += [call for call in self.calls(steps=False) if call[0] != "publish"][:1]
+            options = {
+                "key": self.pick({None: 4, f"k{number}": 1}),
+                "retries": self.pick({0: 1, 2: 1}),
+            }
+            start = number and 0.1 * self.lease + self.leases(0.1)
+            jobs.append(Job("owner0", "transact", start, tuple(calls), options))
+        return jobs
 
     def drafting(self):
         """Workers on one draft, and those who race them to commit or forget it."""

@@ -1,0 +1,160 @@
+"""Group commit: small transactions that are waiting anyway go through the protocol as one.
+
+The one whose turn comes takes along those that wait behind it. So a lone transaction waits for
+nobody. The group is an ordinary transaction with all their changes, and makes one attempt. If that
+fails it has changed nothing, and each member goes on alone from where it stood in the queue.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Final, Generic, TypeVar
+
+import anyio
+
+from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.reads import agrees
+from saga_overlay._changes.staged import StagedFile
+from saga_overlay._commit.wait_queue import WaitQueue
+from saga_overlay._model.results import Change
+from saga_overlay._protocol.claims import Footprint
+
+_G = TypeVar("_G")
+
+#: A transaction is small if it has read and changed no more.
+_PATHS: Final = 32
+_BYTES: Final = 256 << 10
+#: How far down the queue a group looks, and how much it takes. It too has to stay small.
+_MEMBERS: Final = 256
+_GROUP_BYTES: Final = 4 << 20
+
+
+@dataclass(eq=False)
+class Member(Generic[_G]):
+    """A small transaction that waits to commit."""
+
+    id: str
+    #: Its files, and its private entries if it has any.
+    changes: ChangeSet
+    private: ChangeSet | None
+    footprint: Footprint
+    size: int
+    #: It is cancelled when a group takes the transaction along.
+    waiting: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    group: _G | None = None
+
+    def only_appends(self, path: str) -> bool:
+        """Whether it appends there, and relies on nothing in the file."""
+        file = self.changes.staged.files.get(path)
+        is_plain = file is not None and (file.base, file.mode, file.executable) == (
+            path,
+            None,
+            None,
+        )
+        return is_plain and path not in self.changes.reads.entries
+
+
+def size_if_small(*sets: ChangeSet | None) -> int | None:
+    """The bytes that change sets hold, if they only write, append to and delete a few files."""
+    size = 0
+    for changes in filter(None, sets):
+        staged, reads = changes.staged, changes.reads
+        if len(staged) + len(reads) > _PATHS or reads.listings or changes.backend.fold:
+            return None
+        if staged.removed or staged.new_directories() or staged.obsolete or staged.left:
+            return None
+        for file in filter(None, staged.files.values()):
+            parts = file.parts()
+            if file.like or not (parts and all(isinstance(part, bytes) for part in parts)):
+                return None
+            size += sum(len(part) for part in parts if isinstance(part, bytes))
+    return size if size <= _BYTES else None
+
+
+def recruit(
+    first: Member[_G], waiting: Mapping[str, Member[_G]], queue: WaitQueue
+) -> list[Member[_G]]:
+    """In the order of the queue. None overtakes a transaction that is in its way."""
+    members, passed, room = [first], list[Footprint](), _GROUP_BYTES - first.size
+    for place in itertools.islice(queue, _MEMBERS) if len(waiting) > 1 else ():
+        if place.id == first.id:
+            continue
+        if (
+            (next_one := waiting.get(place.id))
+            and next_one.size <= room
+            and not any(_contested(place.footprint, other) for other in passed)
+            and all(_go_together(member, next_one) for member in members)
+        ):
+            members.append(next_one)
+            room -= next_one.size
+        else:
+            passed.append(place.footprint)
+    return members
+
+
+def merge(source: ChangeSet, into: ChangeSet) -> None:
+    for path, entry in source.reads.entries.items():
+        into.reads.saw(path, entry)
+    into.reads.versions |= source.reads.versions
+    for path, file in source.staged.files.items():
+        if file is not None and into.staged.files.get(path) is not None:
+            for part in file.parts():
+                into.staged.append(path, part)
+        else:
+            into.staged.put(path, file)
+
+
+def shares(members: Sequence[Member[_G]], changes: Sequence[Change]) -> dict[str, list[Change]]:
+    """What each member would have reported, had they committed one after another."""
+    writers = defaultdict[str, list[Member[_G]]](list)
+    for member in members:
+        for path in member.changes.staged.files:
+            writers[path].append(member)
+    found: dict[str, list[Change]] = {member.id: [] for member in members}
+    for change in changes:
+        sharers = writers[change.path]
+        tails = [_tail(member.changes.staged.files[change.path]) for member in sharers]
+        for member, own in zip(sharers, _split(change, tails), strict=True):
+            found[member.id].append(own)
+    return found
+
+
+def _split(change: Change, tails: list[bytes]) -> Iterator[Change]:
+    if len(tails) == 1:
+        yield change
+        return
+    size = (change.size or 0) - sum(map(len, tails))
+    for number, tail in enumerate(tails):
+        size += len(tail)
+        if not number and change.kind == "add":
+            yield replace(change, size=size, sha256=hashlib.sha256(tail).hexdigest())
+        else:
+            yield replace(change, kind="append", size=size, sha256=None, base_sha256=None)
+
+
+def _tail(file: StagedFile | None) -> bytes:
+    return b"".join(part for part in (file.parts() if file else ()) if isinstance(part, bytes))
+
+
+def _contested(one: Footprint, other: Footprint) -> frozenset[str]:
+    return one.contested(other) if one.meets(other) else frozenset()
+
+
+def _go_together(one: Member[_G], other: Member[_G]) -> bool:
+    if not all(
+        one.only_appends(path) and other.only_appends(path)
+        for path in _contested(one.footprint, other.footprint)
+    ):
+        return False
+    # Where both have read a file, one of them may have seen an older version.
+    return all(
+        agrees(mine.reads.entries[path], theirs.reads.entries[path])
+        and mine.reads.versions.get(path) == theirs.reads.versions.get(path)
+        for mine, theirs in ((one.changes, other.changes), (one.private, other.private))
+        if mine and theirs
+        for path in mine.reads.entries.keys() & theirs.reads.entries.keys()
+    )
