@@ -264,7 +264,7 @@ async def test_slow_commits_do_not_hold_up_one_on_other_files():
 
     def hook(name, args, proceed):
         if name == "publish" and args[0][0].path != "quick":
-            entered.release()
+            entered.release(len(args[0]))
             assert release.wait(60)
         return proceed()
 

@@ -218,13 +218,14 @@ async def test_a_failed_rollback_reaches_every_member(monkeypatch):
 @pytest.mark.asyncio
 @pytest.mark.parametrize("victim", [1, 4])
 async def test_one_is_cancelled_at_each_call(victim):
-    loop, fates = asyncio.get_running_loop(), set()
+    loop, fates, calls = asyncio.get_running_loop(), set(), []
     for n in itertools.count():
         memory, counter, transactions = MemoryBackend(), itertools.count(), {}
 
         def hook(name, args, proceed, n=n, counter=counter, transactions=transactions):
             if next(counter) == n:
                 seen = threading.Event()
+                calls.append(name)
                 loop.call_soon_threadsafe(transactions[victim][1].cancel)
                 loop.call_soon_threadsafe(loop.call_later, 0.002, seen.set)
                 seen.wait(10)
@@ -237,6 +238,8 @@ async def test_one_is_cancelled_at_each_call(victim):
             assert await store.pending() == []
         committed = [number for number, (tx, _) in sorted(transactions.items()) if tx.result]
         assert noted(memory.files()) == committed and {*committed, victim} == {*range(TASKS)}
+        if len(calls) > n and calls[n] in ("prepare", "log", "publish"):
+            assert victim not in committed
         fates.add((victim in committed, transactions[victim][1].cancelled()))
         if next(counter) <= n:
             break
