@@ -24,6 +24,7 @@ from saga_overlay._model.errors import (
     SagaError,
     TransactionClosedError,
 )
+from saga_overlay._model.paths import is_within
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,8 @@ class Call:
     task: str | None
     #: It wrote artifacts, which are in the store already.
     is_stored: bool = False
+    #: The real paths that it read or changed, or all below which it did, if that is known.
+    reach: Sequence[str] = ("",)
 
 
 class ScopeState(enum.Enum):
@@ -69,13 +72,18 @@ class Scope:
         """Forget its changes at and below these real paths, and what it has read there."""
         calls = []
         for call in self.calls:
-            rest = Except(call.operation, paths)
-            if all(map(rest.covers, rest.paths)):
+            operation = call.operation
+            rest = Except(operation, paths)
+            if all(map(rest.covers, call.reach)):
                 continue
-            is_read = isinstance(call.operation, Read)
-            calls.append(
-                call if is_read else replace(call, operation=rest, result=rest.of(call.result))
+            is_affected = any(map(rest.covers, call.reach)) or any(
+                is_within(path, top) for path in paths for top in call.reach
             )
+            if is_affected and not isinstance(operation, Read):
+                if isinstance(operation, Except):
+                    rest = Except(operation.operation, [*operation.discarded, *paths])
+                call = replace(call, operation=rest, result=rest.of(call.result))
+            calls.append(call)
         self.calls = calls
         self.changes.staged.forget(paths)
 

@@ -160,7 +160,10 @@ class PinnedBase(Base):
 def _survey(files: Readable) -> dict[str, Entry]:
     def is_closed(path: str, kind: Kind) -> bool:
         root = files.local_root if kind is Kind.DIRECTORY else None
-        return root is not None and not os.access(root / path, os.R_OK | os.X_OK)
+        # One that is not there has been moved by a transaction that has not committed.
+        return bool(
+            root and not os.access(root / path, os.R_OK | os.X_OK) and os.path.isdir(root / path)
+        )
 
     listing = files.scan("", is_closed)
     found = files.inspect([path for path, kind in listing.items() if kind in LEAVES], digest=False)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Self, Unpack
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Self, TypeVar, Unpack
 
 from deepagents.backends.protocol import (
     BackendProtocol,
@@ -29,7 +29,10 @@ from saga_overlay.deepagents import _reads, _writes
 from saga_overlay.deepagents._grep import Grep
 from saga_overlay.deepagents._handle import ARTIFACTS, StoreHandle, Terms, scopes
 from saga_overlay.deepagents._loop import acall, call
+from saga_overlay.deepagents._tasks import await_checkpoint, wait_for_checkpoint
 from saga_overlay.deepagents._turn import Turn
+
+_T = TypeVar("_T")
 
 
 class SagaBackend(BackendProtocol):
@@ -183,36 +186,36 @@ class SagaBackend(BackendProtocol):
         return await acall(lambda: _reads.download(self._handle, paths))
 
     def write(self, file_path: str, content: str) -> WriteResult:
-        return call(lambda: _writes.write(self._handle, file_path, content))
+        return _change(lambda: _writes.write(self._handle, file_path, content))
 
     async def awrite(self, file_path: str, content: str) -> WriteResult:
-        return await acall(lambda: _writes.write(self._handle, file_path, content))
+        return await _achange(lambda: _writes.write(self._handle, file_path, content))
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
-        return call(
+        return _change(
             lambda: _writes.edit(self._handle, file_path, old_string, new_string, replace_all)
         )
 
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
-        return await acall(
+        return await _achange(
             lambda: _writes.edit(self._handle, file_path, old_string, new_string, replace_all)
         )
 
     def delete(self, file_path: str) -> DeleteResult:
-        return call(lambda: _writes.delete(self._handle, file_path))
+        return _change(lambda: _writes.delete(self._handle, file_path))
 
     async def adelete(self, file_path: str) -> DeleteResult:
-        return await acall(lambda: _writes.delete(self._handle, file_path))
+        return await _achange(lambda: _writes.delete(self._handle, file_path))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return call(lambda: _writes.upload(self._handle, files))
+        return _change(lambda: _writes.upload(self._handle, files))
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return await acall(lambda: _writes.upload(self._handle, files))
+        return await _achange(lambda: _writes.upload(self._handle, files))
 
     async def _undo(self, id: str) -> Commit:
         if receiver(scopes.get().get(self._handle)) is not None or self._handle.turn:
@@ -221,3 +224,13 @@ class SagaBackend(BackendProtocol):
             )
         store, terms = await self._handle.store(), self._handle.terms()
         return await store.undo(id, wait_timeout=terms.wait_timeout, on_event=terms.on_event)
+
+
+def _change(work: Callable[[], Awaitable[_T]]) -> _T:
+    wait_for_checkpoint()
+    return call(work)
+
+
+async def _achange(work: Callable[[], Awaitable[_T]]) -> _T:
+    await await_checkpoint()
+    return await acall(work)

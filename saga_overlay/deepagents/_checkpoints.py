@@ -6,8 +6,10 @@ So when they are kept, a note of it goes into the graph's checkpoint.
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import itertools
+import time
 import uuid
 from collections.abc import Generator, Iterable, Set
 from typing import Any, Final, TypeAlias, TypeVar
@@ -20,7 +22,7 @@ from saga_overlay.deepagents._graph import current_task, settings
 _T = TypeVar("_T")
 
 #: Yields the name and the arguments of each call of the checkpointer, and is sent its result.
-Inquiry: TypeAlias = Generator[tuple[str, tuple[object, ...]], Any, _T]
+Inquiry: TypeAlias = Generator[tuple[str, tuple[Any, ...]], Any, _T]
 
 _RESUMING: Final = "__pregel_resuming"
 _INTERRUPT: Final = "__interrupt__"
@@ -36,7 +38,13 @@ def inquire(inquiry: Inquiry[_T]) -> _T:
         except StopIteration as end:
             result: _T = end.value
             return result
-        answer = getattr(settings()[CONFIG_KEY_CHECKPOINTER], name)(*arguments)
+        saver = settings()[CONFIG_KEY_CHECKPOINTER]
+        if name == "sleep":
+            time.sleep(*arguments)
+        elif name == "previous":
+            answer = [*saver.list(arguments[0], before=arguments[1], limit=1)]
+        else:
+            answer = getattr(saver, name)(*arguments)
 
 
 async def ainquire(inquiry: Inquiry[_T]) -> _T:
@@ -47,7 +55,15 @@ async def ainquire(inquiry: Inquiry[_T]) -> _T:
         except StopIteration as end:
             result: _T = end.value
             return result
-        answer = await getattr(settings()[CONFIG_KEY_CHECKPOINTER], f"a{name}")(*arguments)
+        saver = settings()[CONFIG_KEY_CHECKPOINTER]
+        if name == "sleep":
+            await asyncio.sleep(*arguments)
+        elif name == "previous":
+            answer = [
+                each async for each in saver.alist(arguments[0], before=arguments[1], limit=1)
+            ]
+        else:
+            answer = await getattr(saver, f"a{name}")(*arguments)
 
 
 def note_kept() -> Inquiry[None]:
@@ -76,7 +92,7 @@ def waiting(tasks: Iterable[str], asked: Set[str]) -> Inquiry[set[str]]:
         by_graph.setdefault(task.rpartition("|")[0], {})[task.rpartition(":")[2]] = task
     found = set()
     for graph, by_id in by_graph.items():
-        saved = yield from _latest(graph)
+        saved = yield from latest(graph)
         for id, channel, value in (saved and saved.pending_writes) or ():
             if channel == _INTERRUPT and id in by_id:
                 interrupts = value if isinstance(value, list | tuple) else [value]
@@ -89,16 +105,19 @@ def _graphs() -> Inquiry[list[CheckpointTuple]]:
     found = []
     if task := current_task():
         for number in itertools.count():
-            if (saved := (yield from _latest(f"{task}|{number}" if number else task))) is None:
+            if (saved := (yield from latest(f"{task}|{number}" if number else task))) is None:
                 break
             found.append(saved)
     return found
 
 
-def _latest(graph: str) -> Inquiry[CheckpointTuple | None]:
-    where = {**settings(), "checkpoint_ns": graph, "checkpoint_id": None}
-    saved: CheckpointTuple | None = yield "get_tuple", ({"configurable": where},)
+def latest(graph: str) -> Inquiry[CheckpointTuple | None]:
+    saved: CheckpointTuple | None = yield "get_tuple", (where(graph),)
     return saved
+
+
+def where(graph: str) -> dict[str, Any]:
+    return {"configurable": {**settings(), "checkpoint_ns": graph, "checkpoint_id": None}}
 
 
 def _is_kept(saved: CheckpointTuple) -> bool:

@@ -31,11 +31,6 @@ def current_task() -> str | None:
     return found.get("checkpoint_ns") if found.get(CONFIG_KEY_CHECKPOINTER) else None
 
 
-def step() -> int:
-    """The number of the running step of its graph."""
-    return int(get_config()["metadata"]["langgraph_step"])
-
-
 def is_replay() -> bool:
     """Whether the application has gone back to an earlier checkpoint, to run on from it anew."""
     return settings().get("__pregel_replay_state") is not None

@@ -77,7 +77,7 @@ class Host(Protocol):
     pins: dict[StoreHandle, Pin]
 
     async def target(self) -> BaseStore: ...
-    async def expect_change(self) -> None: ...
+    async def note_change(self) -> None: ...
 
 
 class StoreHandle:
@@ -209,7 +209,7 @@ class StoreHandle:
             return
         if place := current_place():
             place.sightings.note(self.tag, {path: digest})
-        call = Call(Read(name), digest, current_task())
+        call = Call(Read(name), digest, current_task(), reach=[path])
         for scope in open_scopes(scopes.get().get(self)):
             scope.calls.append(call)
             if scope.changes.staged.decides(path):

@@ -28,13 +28,11 @@ class Once:
     key: str
     #: What a later attempt is to get, as JSON. It is asked for once the changes are staged.
     result: Callable[[], object]
-    #: The work is meant to be done again, as from an earlier checkpoint.
-    is_replay: bool = False
     _attempts: int = 0
 
     async def check(self, store: BaseStore, timeout: float) -> None:
         """Raises :class:`DoneBeforeError` if it has been committed."""
-        if not self.is_replay and (found := await store._recall(self.key, timeout)) is not None:
+        if (found := await store._recall(self.key, timeout)) is not None:
             raise DoneBeforeError(json.loads(found))
 
     async def begin(self, store: BaseStore, timeout: float) -> None:
@@ -45,8 +43,7 @@ class Once:
 
     def stage(self, tx: Transaction) -> None:
         name, private = keys.entry_of(self.key, tx._branch.context.folder), tx._private()
-        if not self.is_replay:
-            private.reads.saw(name, MISSING)
+        private.reads.saw(name, MISSING)
         # A tool may answer with anything, and only the checkpointer is meant to keep that.
         quoted = tx._changes.reads.contents
         keys.stage(private, name, self.key, json.dumps(self.result()), quoted, secret=True)

@@ -19,7 +19,8 @@ from saga_overlay.deepagents import _git
 from saga_overlay.deepagents._graph import current_task
 from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
 from saga_overlay.deepagents._keys import DoneBeforeError, Once, key_of
-from saga_overlay.deepagents._runs import Run, current_place
+from saga_overlay.deepagents._runs import current_place
+from saga_overlay.deepagents._tasks import task_name
 
 
 @dataclass
@@ -43,41 +44,51 @@ async def change(handle: StoreHandle, operation: Operation) -> object:
     await handle.target()
     if not isinstance(operation, Delete) and all(map(handle.is_artifact, operation.paths)):
         return await _change_artifacts(handle, operation)
-    if handle.turn is not None:
-        await handle.turn.expect_change()
+    turn, is_final = handle.turn, receiver(scopes.get().get(handle)) is None
+    if turn is not None and is_final:
+        await turn.note_change()
     place, task, outcomes = current_place(), current_task(), list[Guarded]()
     seen = place.sightings.of(handle.tag) if place else {}
 
     async def work(view: View) -> list[Call]:
         outcomes.append(done := await apply_guarded(operation, view, seen))
-        checks = [Call(Read(path), digest, task) for path, digest in done.relied_on.items()]
-        return [*checks, Call(operation, done.result, task)]
+        checks = [
+            Call(Read(path), digest, task, reach=[path]) for path, digest in done.relied_on.items()
+        ]
+        return [*checks, Call(operation, done.result, task, reach=done.reach)]
 
-    part, once = Part(handle, scopes.get().get(handle), work, handle.terms()), None
+    def recorded() -> object:
+        """The result of a delete names every file, and only the replay of a turn needs it."""
+        return None if isinstance(operation, Delete) else outcomes[-1].result, outcomes[-1].seen
+
+    part = Part(handle, scopes.get().get(handle), work, handle.terms())
     try:
-        if place and task and receiver(part.scope) is None:
-            once = _once(place.run, task, operation, lambda: outcomes[-1])
-            if place.run.resumes:
-                await once.check(await handle.target(), part.terms.wait_timeout)
+        once = await once_for([operation], recorded, handle) if is_final else None
         await land([part], once=once)
         result, after = outcomes[-1].result, outcomes[-1].seen
     except DoneBeforeError as done:
         result, after = cast("tuple[object, Seen]", done.result)
+    if turn is not None and not is_final:
+        await turn.note_change()
     if place:
         place.sightings.note_change(handle.tag, after)
     return result
 
 
-def _once(run: Run, task: str, operation: Operation, outcome: Callable[[], Guarded]) -> Once:
-    """A task that starts over asks for the same changes, in the same order."""
-    run.counts[change := key_of("change", run.thread, task, operation)] += 1
+async def once_for(
+    operations: Sequence[Operation], result: Callable[[], object], handle: StoreHandle
+) -> Once | None:
+    """A task that starts over asks for the same changes, in the same order.
 
-    def result() -> object:
-        """That of a delete names every file, and nobody but a replay has a use for it."""
-        done = outcome()
-        return None if isinstance(operation, Delete) else done.result, done.seen
-
-    return Once(f"{change} {run.counts[change]}", result)
+    Raises :class:`DoneBeforeError` if it is resumed, and has made these.
+    """
+    if (place := current_place()) is None or (task := task_name()) is None:
+        return None
+    place.run.counts[change := key_of("change", task, operations)] += 1
+    once = Once(f"{change} {place.run.counts[change]}", result)
+    if place.run.resumes:
+        await once.check(await handle.target(), handle.terms().wait_timeout)
+    return once
 
 
 async def _change_artifacts(handle: StoreHandle, operation: Operation) -> object:

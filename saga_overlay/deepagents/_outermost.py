@@ -16,6 +16,7 @@ from typing import Final
 
 from msgspec.structs import replace as with_fields
 
+from saga_overlay._agents.operations import Read
 from saga_overlay._agents.scopes import Call, Scope, ScopeState, has_changes, replay
 from saga_overlay._api.base_store import BaseStore
 from saga_overlay._api.draft import Draft
@@ -27,9 +28,10 @@ from saga_overlay._private import heads
 from saga_overlay.deepagents import _threads
 from saga_overlay.deepagents._graph import current_task
 from saga_overlay.deepagents._handle import StoreHandle, Terms
-from saga_overlay.deepagents._landing import Part, land
+from saga_overlay.deepagents._keys import DoneBeforeError
+from saga_overlay.deepagents._landing import Part, land, once_for
 from saga_overlay.deepagents._runs import Run, current_place
-from saga_overlay.deepagents._threads import Thread, Unfinished
+from saga_overlay.deepagents._threads import Moment, Thread, Unfinished
 
 #: Stands for the runs that have none. They can pause too, but not be resumed.
 _NO_THREAD: Final = Thread("")
@@ -52,6 +54,10 @@ class Outermost:
         #: The threads that it has looked up, and what the store now remembers of each.
         self._records: dict[Thread, Unfinished | None] = {}
         self._waiting: set[Thread] = set()
+        #: When each last changed a file.
+        self._latest: dict[Thread, Moment] = {}
+        #: The second places of records, where it has found them.
+        self._pauses: set[Thread] = set()
         self._lock = asyncio.Lock()
 
     async def target(self) -> BaseStore:
@@ -63,22 +69,25 @@ class Outermost:
             await self._meet(place.run)
         return self.draft or await self._handle.store()
 
-    async def expect_change(self) -> None:
+    async def note_change(self) -> None:
         """Before a checkpoint can remember a change, the store remembers that it is unfinished."""
         place = current_place()
         if place is None or current_task() in (None, self._task):
             return
-        if (thread := self._thread_of(place.run)) and self._records.get(thread) is None:
-            async with self._lock:
-                if self._records.get(thread) is None:
-                    record = self._record(Unfinished(since=_threads.present_checkpoint()))
-                    await self._save({thread: record})
+        if (thread := self._thread_of(place.run)) is None:
+            return
+        async with self._lock:
+            now = self._latest[thread] = Moment.now(place.run)
+            known = self._records.get(thread)
+            if known is None or self.draft is not None:
+                record = self._record(thread, known or Unfinished(since=now))
+                await self._save({**dict.fromkeys(self._pauses), thread: record})
 
     async def catch_up(self) -> None:
         """With the runs that have resumed or paused a thread, and have not used the backend."""
         await self.target()
         for run in self._last_runs().values():
-            if run.resumes or run.paused:
+            if run.resumes or run.paused or not run.returned:
                 await self._meet(run)
 
     async def end(self, parts: Sequence[Part], *, pauses: bool) -> None:
@@ -91,8 +100,11 @@ class Outermost:
             return
         ended = dict.fromkeys(thread for thread, record in self._records.items() if record)
         if parts:
-            await land(parts, also=lambda tx: _threads.stage(tx, store, ended))
-            return
+            changes = [c.operation for c in self._scope.calls if not isinstance(c.operation, Read)]
+            with contextlib.suppress(DoneBeforeError):  # The block is in a task that is run again.
+                once = await once_for(changes, lambda: None, self._handle)
+                await land(parts, once=once, also=lambda tx: _threads.stage(tx, store, ended))
+                return
         if self.draft is not None and not self._stays:
             await self._commit(self.draft)
         await self._save(ended)
@@ -116,7 +128,8 @@ class Outermost:
     def _still_waiting(self, pauses: bool) -> set[Thread]:
         waiting = set(self._waiting)
         for thread, run in self._last_runs().items():
-            if run.paused or (pauses and run.is_graph and not run.returned):
+            # One that has raised, or was broken off, is as much half done as one that has paused.
+            if run.paused or (run.is_graph and not run.returned and (pauses or run.thread)):
                 waiting.add(thread)
             elif run.returned and (run.is_graph or run.resumes):
                 waiting.discard(thread)
@@ -141,7 +154,16 @@ class Outermost:
         async with self._lock:
             if thread in self._records or (store := await self._handle.store())._read_only:
                 return
-            if found := await _threads.unfinished(store, thread, run, self._terms.wait_timeout):
+            timeout, found = self._terms.wait_timeout, None
+            if run.resumed_at is not None and thread.task is None:
+                pause = _threads.pause_at(run.origin or run.resumed_at)
+                if found := await _threads.recall(store, pause, timeout):
+                    self._pauses.add(pause)
+                    self._records[pause] = found
+                    # The first place is kept up to date, unless another agent has taken it.
+                    first = await _threads.recall(store, thread, timeout)
+                    found = None if first and first.draft == found.draft else found
+            if found := found or await _threads.unfinished(store, thread, run, timeout):
                 await self._take_up(thread, found)
             self._records[thread] = found
 
@@ -183,10 +205,13 @@ class Outermost:
         """The changes and the records that lead to them commit together."""
         store = await self._handle.store()
         threads = {thread for thread, record in self._records.items() if record} | self._waiting
-        records: dict[Thread, Unfinished | None] = {
-            thread: self._record(self._records.get(thread) or Unfinished(), draft)
-            for thread in threads
-        }
+        records: dict[Thread, Unfinished | None] = dict.fromkeys(self._pauses & threads)
+        for thread in threads - self._pauses:
+            records[thread] = self._record(thread, self._records.get(thread) or Unfinished(), draft)
+        for thread, run in self._last_runs().items():
+            if run.paused_at is not None and thread in records:
+                self._pauses.add(pause := _threads.pause_at(run.paused_at))
+                records[pause] = records[thread]
         if parts:
             parts = [replace(part, terms=self._handle.terms(), target=draft) for part in parts]
             await land(parts, also=lambda tx: _threads.stage(tx, store, records))
@@ -221,10 +246,13 @@ class Outermost:
         assert draft is not None
         return draft
 
-    def _record(self, earlier: Unfinished, draft: Draft | None = None) -> Unfinished:
+    def _record(
+        self, thread: Thread, earlier: Unfinished, draft: Draft | None = None
+    ) -> Unfinished:
         draft = draft or self.draft
         return with_fields(
             earlier,
+            until=self._latest.get(thread, earlier.until),
             draft=draft and _threads.identity(draft),
             stays=self._stays,
             waiting=frozenset(self._waiting),

@@ -17,7 +17,7 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
-from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent, GraphResumeEvent
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command
 
@@ -38,6 +38,13 @@ class Run:
     #: That checkpoint, if the caller has named one.
     origin: str | None
     is_graph: bool = False
+    #: The numbers of its first step, and of its latest.
+    steps: tuple[int, int] | None = None
+    #: The checkpoints at which it began and paused, as far as it has told.
+    resumed_at: str | None = None
+    paused_at: str | None = None
+    #: Those that are known to be saved, each with what stands for it in a key.
+    saved: dict[str, str | None] = field(default_factory=dict)
     paused: bool = False
     #: It has neither raised nor been broken off.
     returned: bool = False
@@ -54,6 +61,7 @@ class Place(NamedTuple):
     sightings: Sightings
     #: The namespace of its task. That of the run itself is ``None``.
     task: str | None
+    is_node: bool = False
 
 
 class _Watcher(GraphCallbackHandler):
@@ -80,7 +88,9 @@ class _Watcher(GraphCallbackHandler):
             return
         if outer is not None and task is not None and thread == outer.run.thread:
             outer.run.is_graph = True
-            self.places[run_id] = outer._replace(task=task)
+            self.places[run_id] = outer._replace(task=task, is_node=task != outer.task)
+            if outer.task is None and (step := metadata.get("langgraph_step")) is not None:
+                outer.run.steps = (outer.run.steps or (step,))[0], step
             return
         run = Run(
             thread, inputs is None or isinstance(inputs, Command), metadata.get("checkpoint_id")
@@ -90,8 +100,12 @@ class _Watcher(GraphCallbackHandler):
             runs.append(run)
 
     def on_chain_end(self, outputs: object, *, run_id: UUID, **_: Any) -> None:
-        if (place := self.places.pop(run_id, None)) and place.task is None:
+        if (place := self.places.pop(run_id, None)) is None:
+            return
+        if place.task is None:
             place.run.returned = True
+        elif place.is_node:
+            place.sightings.leave_in_update(outputs)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         place = self.places.pop(run_id, None)
@@ -103,6 +117,11 @@ class _Watcher(GraphCallbackHandler):
         """This alone tells of a breakpoint between two steps."""
         if place := self.places.get(event.run_id):
             place.run.paused = place.run.is_graph = True
+            place.run.paused_at = event.checkpoint_id
+
+    def on_resume(self, event: GraphResumeEvent) -> None:
+        if (place := self.places.get(event.run_id)) and place.task is None:
+            place.run.resumed_at = event.checkpoint_id
 
     def on_tool_start(
         self,
@@ -118,7 +137,7 @@ class _Watcher(GraphCallbackHandler):
 
     def on_tool_end(self, output: object, *, run_id: UUID, **_: Any) -> None:
         if place := self.places.pop(run_id, None):
-            place.sightings.leave_in(output)
+            place.sightings.leave_in_reply(output)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self.places.pop(run_id, None)

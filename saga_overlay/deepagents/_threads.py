@@ -33,10 +33,33 @@ class Thread(msgspec.Struct, frozen=True, array_like=True):
         return key_of("turn", self.id, self.task)
 
 
+class Moment(msgspec.Struct, frozen=True, array_like=True):
+    """A step of a thread, and the checkpoint that it ran from."""
+
+    checkpoint: str = ""
+    step: int = -1
+
+    @classmethod
+    def now(cls, run: Run) -> Moment:
+        return cls(
+            settings().get("checkpoint_map", {}).get("", ""), run.steps[1] if run.steps else -1
+        )
+
+    def is_run_again_by(self, run: Run) -> bool:
+        """Whether the run has gone back to before what was done in it."""
+        if run.steps and run.steps[0] < self.step:
+            return True
+        origin = run.origin
+        return bool(
+            origin and (origin <= self.checkpoint if is_replay() else origin < self.checkpoint)
+        )
+
+
 class Unfinished(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
-    #: The checkpoint from which the first change was made.
-    since: str = ""
+    #: When the first change was made, and the last that is in the draft.
+    since: Moment = Moment()
+    until: Moment = Moment()
     #: The name and the token of the draft that has the changes. Without one, they are in memory.
     draft: tuple[str, str] | None = None
     #: The application has named the draft, and so commits it itself.
@@ -45,26 +68,36 @@ class Unfinished(msgspec.Struct, frozen=True, kw_only=True):
     waiting: frozenset[Thread] = frozenset()
 
 
-def present_checkpoint() -> str:
-    return str(settings().get("checkpoint_map", {}).get("", ""))
+def pause_at(checkpoint: str) -> Thread:
+    """A second place for a paused thread's record. Another agent may have a thread of its name."""
+    return Thread(checkpoint, "paused")
+
+
+async def recall(store: BaseStore, thread: Thread, timeout: float) -> Unfinished | None:
+    if (text := await store._recall(thread.key, timeout)) is None:
+        return None
+    try:
+        return msgspec.json.decode(text, type=Unfinished)
+    except msgspec.DecodeError as error:
+        raise StorageError(f"the record of thread {thread.id!r} cannot be used: {error}") from None
 
 
 async def unfinished(
     store: BaseStore, thread: Thread, run: Run, timeout: float
 ) -> Unfinished | None:
     """The turn that a run goes on with. One that the run leaves behind is forgotten."""
-    if (text := await store._recall(thread.key, timeout)) is None:
-        return None
-    try:
-        found = msgspec.json.decode(text, type=Unfinished)
-    except msgspec.DecodeError as error:
-        raise StorageError(f"the record of thread {thread.id!r} cannot be used: {error}") from None
-    origin = run.origin
-    is_earlier = origin and (origin <= found.since if is_replay() else origin < found.since)
-    if thread.task is not None or (run.resumes and not is_earlier):
+    if (found := await recall(store, thread, timeout)) is None or thread.task is not None:
         return found
-    await save(store, {thread: None}, timeout)
-    return None
+    if not run.resumes or found.since.is_run_again_by(run):
+        await save(store, {thread: None}, timeout)
+        return None
+    if found.draft and found.until.is_run_again_by(run):
+        raise TransactionClosedError(
+            f"the draft {found.draft[0]!r} has changes that thread {thread.id!r} made after this "
+            "checkpoint, and would get them twice; resume the thread by its id alone, "
+            "or send it a new message"
+        )
+    return found
 
 
 async def save(
@@ -101,5 +134,5 @@ async def draft_of(store: BaseStore, thread: Thread, found: Unfinished) -> Draft
         why = f"was in the draft {found.draft[0]!r}, which has been committed or dropped"
     raise TransactionClosedError(
         f"the turn of thread {thread.id!r} {why}, and its rest must not be committed alone; "
-        "send the thread a new message, or go on from a checkpoint before that turn"
+        "in a new turn, send the thread a message, or go on from a checkpoint before that one"
     )

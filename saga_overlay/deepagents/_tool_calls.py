@@ -27,7 +27,8 @@ from saga_overlay.deepagents._failures import without_internals
 from saga_overlay.deepagents._keys import DoneBeforeError
 from saga_overlay.deepagents._loop import acall, call
 from saga_overlay.deepagents._replies import Replies
-from saga_overlay.deepagents._sightings import tool_messages
+from saga_overlay.deepagents._sightings import messages_in
+from saga_overlay.deepagents._tasks import await_checkpoint, wait_for_checkpoint
 
 _Result: TypeAlias = ToolMessage | Command[Any]
 _Kinds: TypeAlias = type[Exception] | tuple[type[Exception], ...]
@@ -79,6 +80,8 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _Result]
     ) -> _Result:
         replies = Replies(request, self._handles)
+        if replies.may_be_repeated:
+            wait_for_checkpoint()
         if (earlier := call(replies.recall)) is not None:
             return earlier
         if not all(resumed := inquire(resumed_graphs())):
@@ -91,6 +94,8 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
             except self._catch as error:
                 return _report(request, error, _fate(changes, resumed))
             if not _failed(request, outcome, _fate(changes, resumed)):
+                if changes.has_changes:
+                    wait_for_checkpoint()
                 try:
                     changes.keep(_signal(outcome), replies.keeper(outcome))
                 except DoneBeforeError as done:
@@ -103,6 +108,8 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Result]]
     ) -> _Result:
         replies = Replies(request, self._handles)
+        if replies.may_be_repeated:
+            await await_checkpoint()
         if (earlier := await acall(replies.recall)) is not None:
             return earlier
         if not all(resumed := await ainquire(resumed_graphs())):
@@ -115,6 +122,8 @@ class TransactionMiddleware(AgentMiddleware[Any, Any]):
             except self._catch as error:
                 return _report(request, error, _fate(changes, resumed))
             if not _failed(request, outcome, _fate(changes, resumed)):
+                if changes.has_changes:
+                    await await_checkpoint()
                 try:
                     await changes.akeep(_signal(outcome), replies.keeper(outcome))
                 except DoneBeforeError as done:
@@ -168,7 +177,7 @@ def _error(request: ToolCallRequest, text: str) -> ToolMessage:
 
 def _failed(request: ToolCallRequest, outcome: object, fate: str | None) -> bool:
     """Whether the tool answered with an error. If so, the answer gets a word on its changes."""
-    for message in tool_messages(outcome):
+    for message in messages_in(outcome, ToolMessage):
         if message.tool_call_id == request.tool_call["id"] and message.status == "error":
             if fate and isinstance(message.content, str):
                 message.content = f"{message.content}\n\n{fate}"

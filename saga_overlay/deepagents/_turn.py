@@ -31,6 +31,7 @@ from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes, turns
 from saga_overlay.deepagents._landing import land
 from saga_overlay.deepagents._loop import acall, call
 from saga_overlay.deepagents._outermost import Outermost
+from saga_overlay.deepagents._tasks import await_checkpoint, wait_for_checkpoint
 
 _T = TypeVar("_T")
 
@@ -115,6 +116,7 @@ class Turn:
     ) -> None:
         with self._ending(error) as ending:
             if (error is None or isinstance(error, GraphBubbleUp)) and not self._is_rolled_back:
+                wait_for_checkpoint()
                 call(self._catch_up)
                 ending.keep(error, self._keeper(error))
 
@@ -126,6 +128,7 @@ class Turn:
     ) -> None:
         with self._ending(error) as ending:
             if (error is None or isinstance(error, GraphBubbleUp)) and not self._is_rolled_back:
+                await await_checkpoint()
                 await acall(self._catch_up)
                 await ending.akeep(error, self._keeper(error))
 

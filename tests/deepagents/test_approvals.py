@@ -1,6 +1,7 @@
 """A turn is whole across a pause, a kill and a failure: all of it is committed, or none."""
 
 import contextlib
+import copy
 from typing import TypedDict
 
 import pytest
@@ -249,6 +250,56 @@ def test_a_failure_after_the_approval_loses_nothing(disk):
         assert disk.files() == OLD
         run(graph, "invoke", None, turn=backend.transaction())
     assert disk.files() == WHOLE
+
+
+@pytest.mark.parametrize("way", ["the old checkpoint", "no checkpoints"])
+def test_a_draft_that_is_ahead_of_its_thread_gets_nothing_twice(disk, way):
+    disk.fill(OLD)
+    with backend_on(disk) as backend:
+        fails = once(cut)
+        graph = asking(backend, [EDITS[0], WRITE, EDITS[1], lambda _: fails(_)])
+        run(graph, "invoke", turn=backend.transaction())
+        paused, saved = graph.get_state(THREAD).config, copy.deepcopy(graph.checkpointer)
+        with pytest.raises(ConnectionError):
+            run(graph, "invoke", APPROVE, turn=backend.transaction())
+        if way == "no checkpoints":
+            graph, paused = graph.copy({"checkpointer": saved}), THREAD
+        with pytest.raises(so.TransactionClosedError, match="twice"), backend.transaction():
+            graph.invoke(APPROVE, paused)
+    assert disk.files() == OLD and drafts(disk) == {"7": ["a.md", "b.md", "new.md"]}
+
+
+def test_another_agent_with_a_thread_of_the_same_name(disk):
+    disk.fill(OLD)
+    with backend_on(disk) as backend:
+        run(graph := asking(backend), "invoke", turn=backend.transaction())
+        run(asking(backend, [edit("d/c.md")]), "invoke", turn=backend.transaction())
+        run(graph, "invoke", APPROVE, turn=backend.transaction())
+    assert disk.files() == WHOLE | {"d/c.md": b"new\n"}
+
+
+@pytest.mark.parametrize("how", ["is broken off", "raises"])
+def test_a_run_that_does_not_finish_inside_its_block_is_kept(disk, how):
+    disk.fill(OLD)
+    with backend_on(disk) as backend:
+        fails = once(cut if how == "raises" else list)
+        graph = asking(backend, [EDITS[0], lambda _: fails(_) or EDITS[1]])
+        with backend.transaction() as turn, contextlib.suppress(ConnectionError):
+            for chunk in graph.stream(GO, THREAD):
+                if "tools" in chunk and how != "raises":
+                    break
+        assert (disk.files(), turn.draft) == (OLD, "7")
+        run(graph, "invoke", None, turn=backend.transaction())
+    assert disk.files() == OLD | {"a.md": b"old+\n", "b.md": b"old+\n"}
+
+
+def test_what_was_changed_through_a_link_is_discarded_by_its_own_name(disk):
+    disk.fill(OLD)
+    (disk.root / "link").symlink_to("a.md")
+    with backend_on(disk) as backend, backend.transaction() as turn:
+        backend.edit("/link", "old", "new"), backend.read("/link"), backend.write("/b.md", "new")
+        turn.discard(["a.md"])
+    assert [change.path for change in turn.result.changes] == ["b.md"]
 
 
 def test_an_edit_during_the_pause_is_a_conflict_that_loses_nothing(disk):

@@ -1,12 +1,18 @@
 """What LangGraph asks for a second time is done once."""
 
+import math
+import time
+import uuid
+
 import pytest
 from langchain.agents.middleware import wrap_tool_call
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command
 
-from saga_overlay.deepagents import SummarizationMiddleware, TransactionMiddleware
+from saga_overlay.deepagents import SummarizationMiddleware, TransactionMiddleware, _tasks
 from tests.deepagents.support import (
     GO,
     LEASE,
@@ -14,10 +20,12 @@ from tests.deepagents.support import (
     Scripted,
     agent,
     answers,
+    as_tool,
     backend_on,
     delegate,
     edit,
     run,
+    use,
 )
 from tests.deepagents.test_approvals import BARE
 from tests.deepagents.test_resuming import cut, once
@@ -32,26 +40,64 @@ def dies_after_the_call(request, handler):
     die()
 
 
-@pytest.mark.parametrize("way", ["tool", "subagent", "bare"])
-def test_killed_between_the_commit_and_the_checkpoint(place, tmp_path, way):
-    script = [delegate("sub") if way == "subagent" else PAY]
+class SlowSaver(SqliteSaver):
+    def put(self, *args, **kwargs):
+        time.sleep(0.03)
+        return super().put(*args, **kwargs)
 
+    def put_writes(self, *args, **kwargs):
+        time.sleep(0.03)
+        return super().put_writes(*args, **kwargs)
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["by thread", "by checkpoint"])
+@pytest.mark.parametrize("way", ["tool", "subagent", "command", "bare", "bare block"])
+@pytest.mark.variants(quick=6, slow=3)
+def test_killed_between_the_commit_and_the_checkpoint(place, tmp_path, way, named):
     def attempt(given, *outer):
+        def pay(id):
+            with backend.transaction():
+                backend.edit("/ledger", "END", "pay END")
+            return Command(
+                update={"messages": [{"role": "tool", "content": "paid", "tool_call_id": id}]}
+            )
+
+        def ask(_):
+            """As a model does, it gives another id each time."""
+            calls = {"subagent": delegate("sub"), "tool": PAY, "bare": PAY}.get(way, use("pay"))
+            return [calls[0] | {"id": uuid.uuid4().hex}]
+
         with (
             backend_on(place, lease=LEASE) as backend,
-            SqliteSaver.from_conn_string(str(tmp_path / "db")) as saver,
+            SlowSaver.from_conn_string(str(tmp_path / "db")) as saver,
         ):
-            own = [] if way == "bare" else [TransactionMiddleware(backend)]
+            own = [] if "bare" in way else [TransactionMiddleware(backend)]
             options = {"middleware": [*outer, *own], "checkpointer": saver}
-            graph = agent(backend, script, scripts={"sub": [PAY]}, **options)
-            return graph.invoke(given, THREAD, durability="sync")
+            graph = agent(
+                backend, [ask], scripts={"sub": [PAY]}, tools=[as_tool("pay", pay)], **options
+            )
+            return graph.invoke(given, graph.get_state(THREAD).config if named else THREAD)
 
     place.fill({"ledger": b"END"})
     assert was_killed(start(lambda: attempt(GO, dies_after_the_call)))
     assert place.files() == {"ledger": b"pay END"}
     (reply,) = answers(attempt(None))
     assert place.files() == {"ledger": b"pay END"} and reply.status == "success"
-    assert ("done" if way == "subagent" else "replaced 1") in reply.text
+    assert {"subagent": "done", "tool": "replaced 1", "bare": "replaced 1"}.get(
+        way, "paid"
+    ) in reply.text
+
+
+def test_a_graph_without_checkpoints_around_the_agent_is_not_waited_for(disk, monkeypatch):
+    monkeypatch.setattr(_tasks, "_PATIENCE", math.inf)
+    disk.fill({"ledger": b"END"})
+    with backend_on(disk) as backend:
+        inner = agent(backend, [PAY], checkpointer=InMemorySaver())
+        outer = (
+            StateGraph(dict).add_node("node", lambda _: inner.invoke(GO)).add_edge(START, "node")
+        )
+        outer.compile().invoke({}, THREAD)
+    assert disk.files() == {"ledger": b"pay END"}
 
 
 def test_a_call_that_other_middleware_repeats(disk):
@@ -81,7 +127,9 @@ def test_the_same_call_is_made_again_where_that_is_meant(disk, middleware):
         last = next(s for s in graph.get_state_history(THREAD) if s.next == ("tools",))
         for _ in range(2):
             graph.invoke(None, last.config)
-    assert disk.files() == {"ledger": b"pay " * 6 + b"END"}
+            graph.update_state(last.config, {})
+            graph.invoke(None, THREAD)
+    assert disk.files() == {"ledger": b"pay " * 8 + b"END"}
 
 
 @pytest.mark.parametrize("then", [None, {"messages": [HumanMessage("f")]}], ids=["retry", "more"])

@@ -68,6 +68,16 @@ def test_an_edit_while_another_process_waits_for_the_approval(place, tmp_path):
     assert place.files() == OLD | THEIRS and "read it again" in answers(state)[-1].text
 
 
+def test_an_edit_of_its_memory_since_that_was_loaded(disk, tmp_path):
+    disk.fill(OLD)
+    for given in (GO, APPROVE):
+        with process(disk, tmp_path, script=[WRITE], memory=["/d/c.md"]) as (_, graph):
+            run(graph, "invoke", given)
+        if given is GO:
+            disk.fill(THEIRS)
+    assert disk.files() == OLD | THEIRS
+
+
 def test_a_turns_delete_compares_content(place):
     place.fill(OLD)
     with backend_on(place) as backend, pytest.raises(so.ConflictError), backend.transaction():

@@ -80,6 +80,8 @@ def test_nor_does_one_that_crashed(place, nested):
     mixed = place.files()
     with backend_on(place, read_only=True) as backend:
         assert shown(backend) == V1 != mixed == place.files()
+        with backend.transaction():
+            assert shown(backend) == V1
 
 
 @pytest.mark.parametrize("call", ["open", "scan", "inspect"])

@@ -3,25 +3,21 @@
 import json
 from pathlib import Path
 
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
+from saga_overlay._private import entries
+from saga_overlay._private.keys import Key
 from saga_overlay.deepagents import SagaBackend, SummarizationMiddleware
-from tests.deepagents.support import GO, THREAD, Scripted, agent, answers, edit, use
+from saga_overlay.deepagents._replies import Replies
+from tests.deepagents.support import GO, THREAD, Scripted, agent, edit, use
 from tests.support.trees import plant
 
-PAY = {"file_path": "/ledger", "old_string": "END", "new_string": "pay END"}
 
-
-def exercise(backend):
-    """With the same ids each time."""
-    call = AIMessage("", id="ai", tool_calls=[{"name": "edit_file", "args": PAY, "id": "call"}])
-    said, thread = [HumanMessage("go", id="human"), call], {"configurable": {"thread_id": "other"}}
-    graph = agent(backend, [], checkpointer=InMemorySaver())
-    graph.update_state(thread, {"messages": said}, as_node="model")
+def archive(backend):
+    said = [HumanMessage("go", id="human")]
     SummarizationMiddleware(Scripted(), backend)._offload_to_backend(backend, said, "s")
-    return answers(graph.invoke(None, thread))
 
 
 def paused(backend, first=None):
@@ -35,8 +31,11 @@ def test_they_are_understood(tmp_path):
     with SagaBackend(tmp_path / "elsewhere") as other:
         checkpoints = paused(other, use("ls", path="/"))
         checkpoints.invoke(GO, THREAD)
+    stored = [entries.decode(text.encode(), Key)[0] for p, text in files.items() if "/keys/" in p]
+    (call,) = (json.loads(key.result) for key in stored if key.key.startswith("deepagents call"))
+    assert Replies.decode(None, call).tool_call_id == "call"
     with SagaBackend(root) as backend:
-        assert [reply.status for reply in exercise(backend)] == ["success"]
+        archive(backend)
         graph = paused(backend).copy({"checkpointer": checkpoints.checkpointer})
         with backend.transaction():
             graph.invoke(Command(resume={"decisions": [{"type": "reject"}]}), THREAD)
