@@ -20,11 +20,13 @@ from saga_overlay.backend import (
     is_reserved,
     is_within,
     link_in_path,
+    one_level,
     with_ancestors,
 )
 from saga_overlay_backends.local._system import DIRECTORY, Place, generation_of, mount_of
 
 _OPEN_AT_MOST: Final = 16
+_FILE: Final = Kind.FILE
 
 Identity = tuple[int, int]
 #: With the inode's generation, since ext4 gives a freed number to the very next directory.
@@ -132,7 +134,7 @@ class Tree:
 
     def scan(self, prefix: str, skip: Callable[[str, Kind], bool] | None) -> dict[str, Kind]:
         found: dict[str, Kind] = {}
-        queue = [prefix]
+        queue, takes_all_files = [prefix], skip is None or skip is one_level
         while queue:
             directory = queue.pop()
             if directory.count("/") >= PATH_DEPTH:
@@ -150,6 +152,9 @@ class Tree:
                 raise failure("list", directory, error) from error
             for name, kind in entries:
                 path = f"{directory}/{name}" if directory else name
+                if kind is _FILE and takes_all_files and name[0] != ".":
+                    found[path] = kind  # Most are like this, and a search lists them all.
+                    continue
                 if is_reserved(name) or (skip is not None and skip(path, kind)):
                     kind = Kind.SKIPPED
                 found[path] = kind
@@ -270,7 +275,7 @@ def _identify(tree: Tree, path: str) -> Pin | None:
 
 def _kind_of_entry(entry: os.DirEntry[str]) -> Kind:
     if entry.is_file(follow_symlinks=False):
-        return Kind.FILE
+        return _FILE
     if entry.is_dir(follow_symlinks=False):
         return Kind.DIRECTORY
     return Kind.LINK if entry.is_symlink() else Kind.OTHER
