@@ -38,7 +38,7 @@ class SagaBackend(BackendProtocol):
     It takes the options of ``open_store`` and of ``Store.run``, and opens the target at once. It is
     safe to share between threads, event loops and forked processes. ``artifacts_root`` is where in
     it deepagents keeps what it takes out of a conversation. ``grep`` passes over a file larger
-    than ``max_file_size_mb``.
+    than ``max_file_size_mb``, and says so; by default that is 10 in remote storage only.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class SagaBackend(BackendProtocol):
         target: Target,
         *,
         artifacts_root: str | None = "/",
-        max_file_size_mb: float = 10,
+        max_file_size_mb: float | None = None,
         label: str | None = None,
         undoable: bool = False,
         wait_timeout: float = 60.0,
@@ -58,7 +58,7 @@ class SagaBackend(BackendProtocol):
         Retries(retries)
         if unknown := sorted(options.keys() - StoreOptions.__annotations__.keys()):
             raise InvalidInputError(f"SagaBackend has no option {unknown[0]!r}; remove it")
-        if not (isinstance(max_file_size_mb, int | float) and max_file_size_mb >= 0):
+        if not (isinstance(size := max_file_size_mb, int | float | None) and (size or 0) >= 0):
             raise InvalidInputError(f"max_file_size_mb must be 0 or more, not {max_file_size_mb!r}")
         if not isinstance(artifacts_root, str | None):
             raise InvalidInputError("artifacts_root must be a path such as '/', or None")
@@ -71,7 +71,7 @@ class SagaBackend(BackendProtocol):
             on_event=on_event,
             retries=retries,
         )
-        self._max_bytes = max_file_size_mb * (1 << 20)
+        self._max_bytes = size and size * (1 << 20)
         self._handle = StoreHandle(target, options, terms)
         if artifacts_root is not None:
             for name, names in ARTIFACTS.items():

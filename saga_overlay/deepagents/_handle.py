@@ -142,14 +142,17 @@ class StoreHandle:
     async def read(self, view: View, name: str, path: str) -> bytes | Kind:
         """The content at ``path``, which ``name`` leads to. Later changes may depend on it."""
         found = await view.content(path)
+        self.note_read(name, path, digest_of(found))
+        return found
+
+    def note_read(self, name: str, path: str, digest: str | None) -> None:
         inside = open_scopes(scopes.get().get(self))
         if inside and path and not self.is_artifact(path):
-            call = Call(Read(name), digest_of(found), current_task())
+            call = Call(Read(name), digest, current_task())
             for scope in inside:
                 scope.calls.append(call)
                 if scope.changes.staged.decides(path):
                     break
-        return found
 
     def quiet_store(self) -> Store | None:
         """For any thread: the store, if it is local, open, idle and not being watched."""
