@@ -11,6 +11,7 @@ from deepagents.backends.protocol import DEFAULT_GREP_TIMEOUT, ContextLine, Grep
 from saga_overlay._agents.grep import Line, Match, Search
 from saga_overlay._agents.paths import TraversalError, resolve
 from saga_overlay._agents.view import Budget
+from saga_overlay._agents.walk import EVERYTHING, Pattern, passed_over
 from saga_overlay._model.errors import InvalidInputError
 from saga_overlay.deepagents._failures import FAILURES, for_the_model, is_missing
 from saga_overlay.deepagents._handle import StoreHandle
@@ -23,7 +24,7 @@ class Grep:
     glob: str | None
     max_count: int | None
     context_lines: int
-    max_bytes: float
+    max_bytes: float | None
 
     async def run(self, handle: StoreHandle) -> GrepResult:
         if not isinstance(self.text, str):
@@ -31,7 +32,9 @@ class Grep:
         if self.context_lines < 0:
             raise InvalidInputError("context_lines must be non-negative")
         try:
-            wanted = utils.compile_grep_include_glob(self.glob) if self.glob else lambda _: True
+            wanted = EVERYTHING
+            if self.glob:
+                wanted = Pattern(self.glob, utils.compile_grep_include_glob(self.glob))
         except utils.InvalidGlobPatternError as error:
             return GrepResult(error=str(error), matches=[])
         search = Search(self.text, wanted, self.max_count, self.context_lines, self.max_bytes)
@@ -44,10 +47,12 @@ class Grep:
                 return GrepResult(matches=[])
             problem = f"Error searching path '{self.path or '.'}': {for_the_model(error)}"
             return GrepResult(error=problem, matches=[])
-        problems = [f"- /{path}: {_describe(error)}" for path, error in found.problems.items()]
-        heading = "One or more files could not be fully searched:"
+        # An error costs a CompositeBackend its other routes, so a binary file alone is none,
+        # unless the answer would otherwise be that the text is nowhere.
+        problems = found.problems if found.matches else found.problems | found.binary
+        notes = passed_over({f"/{path}": for_the_model(why) for path, why in problems.items()})
         return GrepResult(
-            error="\n".join([heading, *problems]) if problems else None,
+            error=f"One or more files could not be fully searched:\n{notes}" if notes else None,
             matches=list(map(self._convert, found.matches)),
             truncated=found.truncated,
         )
@@ -62,9 +67,3 @@ class Grep:
 
 def _context(lines: list[Line]) -> list[ContextLine]:
     return [ContextLine(line=line.number, text=line.text) for line in lines]
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, UnicodeDecodeError):
-        return f"UnicodeDecodeError: {error.reason}"
-    return for_the_model(error)

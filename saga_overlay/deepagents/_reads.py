@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import errno
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 from deepagents.backends import utils
@@ -18,10 +18,10 @@ from deepagents.backends.protocol import (
     ReadResult,
 )
 
-from saga_overlay._agents import listings
+from saga_overlay._agents import lines, listings
 from saga_overlay._agents.paths import SPECIAL, not_regular, os_error, resolve
-from saga_overlay._agents.text import with_line_feeds
 from saga_overlay._agents.view import Budget, Info
+from saga_overlay._agents.walk import Pattern
 from saga_overlay.backend import Kind
 from saga_overlay.deepagents._failures import FAILURES, code, for_the_model, is_missing
 from saga_overlay.deepagents._handle import StoreHandle
@@ -50,10 +50,13 @@ async def glob(handle: StoreHandle, pattern: str, given: str | None) -> GlobResu
     budget = Budget(time.monotonic() + _GLOB_SECONDS)
     try:
         path, view = await handle.spell(resolve(given or "/")), await handle.view()
+        files, problems = await listings.glob(view, path, Pattern(pattern, matches), budget)
+        for why in problems.values():
+            for_the_model(why)  # It raises what is for the application.
         return GlobResult(
-            matches=_entries(await listings.glob(view, path, matches, budget)),
-            truncated=budget.spent,
-            truncation_reason="budget" if budget.spent else None,
+            matches=_entries(files),
+            truncated=budget.spent or bool(problems),
+            truncation_reason="unreadable" if problems else "budget" if budget.spent else None,
         )
     except FAILURES as error:
         if is_missing(error):
@@ -69,19 +72,42 @@ async def read(handle: StoreHandle, given: str, offset: int, limit: int) -> Read
         medium, most = utils._get_backend_read_file_type(given), utils.MAX_VIDEO_INPUT_BYTES
         if medium == "video" and (await view.info(path)).size > most:
             return ReadResult(error=f"Video file exceeds maximum input size of {most} bytes")
-        if isinstance(found := await handle.read(view, name, path), Kind):
-            raise not_regular(path) if found in SPECIAL else FileNotFoundError(path)
-        if medium != "text":
-            encoded = base64.standard_b64encode(found).decode()
+        offset, limit = utils.normalize_read_bounds(offset, limit)
+
+        def take(data: Iterator[bytes]) -> ReadResult:
+            if medium == "text":
+                return _page(lines.window(lines.decoded(data), offset, limit), offset, limit)
+            encoded = base64.standard_b64encode(b"".join(data)).decode()
             return ReadResult(file_data=FileData(content=encoded, encoding="base64"))
-        text = with_line_feeds(found.decode())
+
+        found, digest = await view.stream(path, take)
+        handle.note_read(name, path, digest)
+        if isinstance(found, Kind):
+            raise not_regular(path) if found in SPECIAL else FileNotFoundError(path)
+        if isinstance(found, UnicodeError):
+            raise found
+        return found
     except FAILURES as error:
         if is_missing(error):
             return ReadResult(error=f"File '{given}' not found")
         return ReadResult(error=f"Error reading file '{given}': {for_the_model(error)}")
-    if reminder := utils.check_empty_content(text):
-        return ReadResult(file_data=FileData(content=reminder, encoding="utf-8"))
-    return utils.slice_read_response(FileData(content=text, encoding="utf-8"), offset, limit)
+
+
+def _page(window: lines.Window, offset: int, limit: int) -> ReadResult:
+    if window.is_blank:
+        return ReadResult(file_data=FileData(content=utils.EMPTY_CONTENT_WARNING, encoding="utf-8"))
+    data, end = FileData(content=window.text, encoding="utf-8"), offset + window.lines
+    if not limit:
+        return ReadResult(file_data=data, no_lines_requested=True)
+    if offset >= window.total:
+        return ReadResult(error=f"Line offset {offset} exceeds file length ({window.total} lines)")
+    return ReadResult(
+        file_data=data,
+        total_lines=window.total,
+        start_line=offset + 1,
+        end_line=end,
+        next_offset=end if end < window.total else None,
+    )
 
 
 async def download(handle: StoreHandle, givens: list[str]) -> list[FileDownloadResponse]:

@@ -1,6 +1,6 @@
-"""Puts deepagents' own backend and middleware, and ours, through the same offloads.
+"""Puts deepagents' own backend and middleware, and ours, through the same offloads and searches.
 
-    python -m tests.benchmarks.agents [--dir DIRECTORY] [--rounds N] [--kills N]
+    python -m tests.benchmarks.agents [--dir DIRECTORY] [--rounds N] [--kills N] [--only PART]
 
 The two take turns within one run, and the medians are compared. Exits 1 if a target is missed.
 """
@@ -13,6 +13,7 @@ import itertools
 import logging
 import os
 import random
+import shutil
 import signal
 import statistics
 import sys
@@ -21,7 +22,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from deepagents.backends import FilesystemBackend
+from deepagents.backends import FilesystemBackend, filesystem
 from deepagents.middleware import summarization
 from langchain_core.messages import HumanMessage
 
@@ -33,9 +34,13 @@ from tests.support.processes import start, was_killed
 
 FASTER_AT_10_MB = 50
 FLAT_TO_100_MB = 1.5
+GREP_AT_MOST = 1.5
+GREP_FILES = (5_000, 50_000)
 SIZES_MB = (1, 10, 50, 100)
 ARCHIVE = "conversation_history/s.md"
 LINE = b"An earlier message of the conversation, as the archive keeps it, and its end.\n"
+
+row = "{:<36}{:<32}{}".format
 
 
 class Side:
@@ -166,26 +171,59 @@ def times(folder, rounds):
     return {key: statistics.median(seconds) for key, seconds in taken.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--dir", help="a directory on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--kills", type=int, default=60)
-    options = parser.parse_args()
-    logging.disable(logging.WARNING)
-    row, missed = "{:<36}{:<32}{}".format, False
-    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
-        print(row("", "stock", "saga-overlay"))
-        for title, trial in [
-            ("20 concurrent offloads, 20 times", concurrent),
-            ("A appends, B appends, A rolls back", rollback),
-            ("kill -9 in an append loop", lambda *args: kills(*args, options.kills)),
-            ("One read error", read_error),
-        ]:
-            (_, theirs), (lost, ours) = trial(Stock, folder), trial(Saga, folder)
-            print(row(title, theirs, ours), flush=True)
-            missed |= bool(lost)
-        median = times(folder, options.rounds)
+def checkout(folder, files):
+    """Source files of 2 KB, 25 to a directory. One in a thousand holds the text."""
+    root = Path(tempfile.mkdtemp(dir=folder))
+    (root / ".git").mkdir()
+    (root / ".gitignore").write_text("__pycache__/\n*.py[cod]\n/build\n.venv\nnode_modules/\n")
+    for n in range(files):
+        (directory := root / f"p{n // 1000}/m{n // 25}").mkdir(parents=True, exist_ok=True)
+        (directory / f"f{n}.py").write_bytes(LINE * 25 + b"needle\n" * (n % 1000 == 0))
+    return root
+
+
+def grep_times(root, files, rounds):
+    """The median seconds of each side, and its median seconds of CPU."""
+    filesystem._resolve_ripgrep_path.cache_clear()
+    with SagaBackend(root) as ours:
+        taken = {FilesystemBackend(root, virtual_mode=True): [], ours: []}
+        for round in range(rounds + 1):
+            for side in list(taken)[:: 1 if round % 2 else -1]:
+                began, used = time.perf_counter(), sum(os.times()[:4])
+                found = side.grep("needle")
+                taken[side].append((time.perf_counter() - began, sum(os.times()[:4]) - used))
+                assert len(found.matches) == files // 1000 or (side is not ours and found.truncated)
+    return [list(map(statistics.median, zip(*runs[1:], strict=True))) for runs in taken.values()]
+
+
+def searches(folder, options):
+    missed = False
+    if shutil.which("rg") is None:
+        sys.exit("install ripgrep: the stock backend is measured with it and without it")
+    for files in GREP_FILES:
+        root = checkout(folder, files)
+        for title, path in [("ripgrep", os.environ["PATH"]), ("no ripgrep", "")]:
+            with mock.patch.dict(os.environ, PATH=path):
+                theirs, ours = grep_times(root, files, options.rounds)
+            cells = (f"{wall * 1000:.0f} ms, CPU {cpu * 1000:.0f}" for wall, cpu in (theirs, ours))
+            print(row(f"grep of {files:,} files, {title}", *cells))
+            print(f"  {ours[0] / theirs[0]:.2f} of its time (target: at most {GREP_AT_MOST})")
+            missed |= ours[0] > GREP_AT_MOST * theirs[0]
+    return missed
+
+
+def offloads(folder, options):
+    missed = False
+    for title, trial in [
+        ("20 concurrent offloads, 20 times", concurrent),
+        ("A appends, B appends, A rolls back", rollback),
+        ("kill -9 in an append loop", lambda *args: kills(*args, options.kills)),
+        ("One read error", read_error),
+    ]:
+        (_, theirs), (lost, ours) = trial(Stock, folder), trial(Saga, folder)
+        print(row(title, theirs, ours), flush=True)
+        missed |= bool(lost)
+    median = times(folder, options.rounds)
     for size in SIZES_MB:
         cells = (f"{median[kind, size] * 1000:.1f} ms" for kind in (Stock, Saga))
         print(row(f"1 KB to {size} MB", *cells))
@@ -193,6 +231,21 @@ def main():
     print(f"At 10 MB: {faster:.0f} times faster (target: at least {FASTER_AT_10_MB})")
     print(f"100 MB against 10 MB: {flat:.2f} (target: within a factor of {FLAT_TO_100_MB})")
     return missed or faster < FASTER_AT_10_MB or max(flat, 1 / flat) > FLAT_TO_100_MB
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--dir", help="a directory on the disk to measure")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--kills", type=int, default=60)
+    parser.add_argument("--only", choices=["offloads", "searches"])
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    parts = [part for part in (offloads, searches) if options.only in (None, part.__name__)]
+    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
+        print(row("", "stock", "saga-overlay"))
+        missed = [part(folder, options) for part in parts]
+    return any(missed)
 
 
 if __name__ == "__main__":

@@ -208,9 +208,7 @@ def test_the_bounds_of_a_search(disk, monkeypatch):
         for most, truncated in [(2, True), (3, False)]:
             result = backend.grep("hit", max_count=most)
             assert (len(result.matches), result.truncated) == (most, truncated)
-        assert (
-            result.error == FilesystemBackend(disk.root)._python_search("hit", disk.root, None)[2]
-        )
+        assert result.error is None
         monkeypatch.setattr(_grep, "DEFAULT_GREP_TIMEOUT", -1)
         monkeypatch.setattr(_reads, "_GLOB_SECONDS", -1)
         assert backend.grep("hit").truncated and backend.glob("*").truncation_reason == "budget"
