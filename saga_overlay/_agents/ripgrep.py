@@ -20,6 +20,7 @@ from typing import Final
 from saga_overlay._agents import ignores
 from saga_overlay._agents.view import Budget, View
 from saga_overlay._agents.walk import Pattern, Walk
+from saga_overlay._history.committed_files import CommittedFiles
 from saga_overlay._model.errors import SagaError
 from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, join
 from saga_overlay._private.view import DraftView
@@ -54,25 +55,23 @@ async def sift(
     try:
         await look(lambda: run.begin(text, pattern, walk.rules), at=files.location)
         await walk.run()
-        if not walk.is_plain:
+        changed = await view.changed_below(start)
+        # It has gone by the rules on the disk.
+        if not walk.is_plain or any(path.rpartition("/")[2] == ignores.NAME for path in changed):
             return None
-        found = await look(lambda: run.finish(files, budget), at=files.location)
+        named = await look(lambda: run.finish(budget), at=files.location)
+        return None if named is None else {*named, *changed}
     finally:
         if run.is_running:
             await io_regardless(run.end)
-    if found is None:
-        return None
-    named, changed = found[0], [*found[1], *view.staged_below(start)]
-    # It has gone by the rules on the disk.
-    if any(path.rpartition("/")[2] == ignores.NAME for path in changed):
-        return None
-    return {*named, *changed}
 
 
 def _on_disk(files: Readable) -> Backend | None:
     """The store, if these are its present files, or those with a draft's on top."""
     if isinstance(files, DraftView):
-        return files.records.backend
+        files = files.records.backend
+    if isinstance(files, CommittedFiles):
+        files = files.store
     return files if isinstance(files, Backend) else None
 
 
@@ -96,7 +95,7 @@ class _Run:
         with contextlib.suppress(OSError, ValueError, SagaError), temporary_file() as outer:
             outer.write(b"\n".join(rules.loosened()))
             outer.seek(0)
-            self._before = self._stamp()
+            self._before = self._store.endings()
             self._process = subprocess.Popen(
                 [*command, "--ignore-file=/dev/stdin", b"--regexp=" + text.encode(), "."],
                 cwd=self._root / self._start,
@@ -105,8 +104,8 @@ class _Run:
                 stderr=subprocess.DEVNULL,
             )
 
-    def finish(self, files: Readable, budget: Budget) -> tuple[list[str], list[str]] | None:
-        """The files that it names, and those that a draft has changed."""
+    def finish(self, budget: Budget) -> list[str] | None:
+        """The files that it names."""
         if (process := self._process) is None:
             return None
         # If it is too slow, the rest of the time goes to a search that has something to show.
@@ -117,11 +116,9 @@ class _Run:
         ):
             output, _ = process.communicate(timeout=patience)
             self._process = None
-            drafted = files.records.below(self._start) if isinstance(files, DraftView) else []
             if process.returncode in (0, 1) and self._was_still():
                 names = output.decode(errors="surrogateescape").split("\0")[:-1]
-                named = [join(self._start, name.removeprefix("./")) for name in names]
-                return named, [record.path for record in drafted]
+                return [join(self._start, name.removeprefix("./")) for name in names]
         return None
 
     def end(self) -> None:
@@ -137,14 +134,4 @@ class _Run:
             return False
         rivals = rivals_at_home(store, store.claimants())
         is_claimed = any(searched.contested(rival.footprint) for rival in rivals)
-        return not is_claimed and self._stamp() == self._before
-
-    def _stamp(self) -> object:
-        """Changes whenever a transaction ends, since its journal leaves the state directory.
-
-        Where the clock is too coarse to show that, it also renames a mark there.
-        """
-        with contextlib.suppress(FileNotFoundError):
-            state = self._root / STATE_DIRECTORY
-            return set(os.listdir(state)), state.stat().st_ctime_ns
-        return None
+        return not is_claimed and self._before is not None and store.endings() == self._before

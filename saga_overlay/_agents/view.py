@@ -26,6 +26,7 @@ from saga_overlay._model.errors import (
     link_in_path,
 )
 from saga_overlay._model.paths import ancestors, is_valid
+from saga_overlay._private.view import DraftView
 from saga_overlay.backend import Kind, Readable, cancellation, one_level
 
 _T = TypeVar("_T")
@@ -74,8 +75,12 @@ class View:
         """What lies beneath the changes."""
         return self._base.backend
 
-    def staged_below(self, directory: str) -> list[str]:
-        return self._changes.staged.below(directory)
+    async def changed_below(self, directory: str) -> list[str]:
+        """The paths at which staged changes, or a draft's, take the place of the store's files."""
+        drafted = []
+        if isinstance(files := self.files, DraftView):
+            drafted = await self._base.look([directory], lambda: files.records.below(directory))
+        return [*self._changes.staged.below(directory), *(record.path for record in drafted)]
 
     def write(self, path: str, data: bytes) -> None:
         self._changes.staged.write(path, data)
@@ -131,6 +136,28 @@ class View:
         if path not in self._digests:
             self._digests[path] = (await self._changes.entry(path)).sha256
         return self._digests[path]
+
+    async def digests(self, paths: Collection[str]) -> dict[str, str | None]:
+        """As :meth:`digest`, in one look."""
+        if stored := [p for p in paths if self._staged(p) is None and p not in self._digests]:
+            inspect = self._base.backend.inspect
+            found = await self._base.look(stored, lambda: inspect(stored, digest=True))
+            for path, entry in found.items():
+                self._changes.reads.saw(path, entry)
+                self._digests[path] = entry.sha256
+        return {path: await self.digest(path) for path in paths}
+
+    async def apply_except(self, work: Callable[[], Awaitable[_T]], paths: Collection[str]) -> _T:
+        """Keep what ``work`` stages, but not at or below these paths."""
+        self._changes.push()
+        try:
+            result = await work()
+            self._changes.staged.forget(paths)
+        except BaseException:
+            self._changes.pop(keep=False)
+            raise
+        self._changes.pop(keep=True)
+        return result
 
     async def listing(
         self, directory: str, *, deep: bool, budget: Budget | None = None

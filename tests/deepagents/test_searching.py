@@ -216,7 +216,7 @@ def test_ripgrep_is_not_believed_beside_a_writer(disk, believed):
     disk.fill({"d/a": HIT, "e/a": HIT})
     with sync.open_store(disk.root) as store, backend_on(disk, wait_timeout=1) as backend:
         with store.transaction() as tx:
-            tx.write("d/b", "")
+            tx.write("d/a", ""), tx.write("d/b", HIT)
             tx.publish()
             assert paths(backend.grep("hit", "/d")) == ["/d/a"]
             assert paths(backend.grep("hit", "/e")) == ["/e/a"]
