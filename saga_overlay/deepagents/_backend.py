@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Self, Unpack
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Self, TypeVar, Unpack
 
 from deepagents.backends.protocol import (
     BackendProtocol,
@@ -31,7 +31,10 @@ from saga_overlay.deepagents._grep import Grep
 from saga_overlay.deepagents._handle import ARTIFACTS, StoreHandle, Terms, scopes
 from saga_overlay.deepagents._loop import acall, call
 from saga_overlay.deepagents._shell import Shell, with_execute
+from saga_overlay.deepagents._tasks import await_checkpoint, wait_for_checkpoint
 from saga_overlay.deepagents._turn import Turn
+
+_T = TypeVar("_T")
 
 
 class SagaBackend(BackendProtocol):
@@ -40,8 +43,9 @@ class SagaBackend(BackendProtocol):
     It takes the options of ``open_store`` and of ``Store.run``, and opens the target at once. It is
     safe to share between threads, event loops and forked processes. ``artifacts_root`` is where in
     it deepagents keeps what it takes out of a conversation. ``grep`` passes over a file larger
-    than ``max_file_size_mb``. With ``shell`` the agent can ``execute`` commands, which is no
-    sandbox. They get few of this process's variables, and those of ``shell_env``.
+    than ``max_file_size_mb``, and says so; by default that is 10 in remote storage only. With
+    ``shell`` the agent can ``execute`` commands, which is no sandbox. They get few of this
+    process's variables, and those of ``shell_env``.
     """
 
     def __init__(
@@ -49,7 +53,7 @@ class SagaBackend(BackendProtocol):
         target: Target,
         *,
         artifacts_root: str | None = "/",
-        max_file_size_mb: float = 10,
+        max_file_size_mb: float | None = None,
         shell: bool = False,
         shell_env: Mapping[str, str] | None = None,
         label: str | None = None,
@@ -63,7 +67,7 @@ class SagaBackend(BackendProtocol):
         Retries(retries)
         if unknown := sorted(options.keys() - StoreOptions.__annotations__.keys()):
             raise InvalidInputError(f"SagaBackend has no option {unknown[0]!r}; remove it")
-        if not (isinstance(max_file_size_mb, int | float) and max_file_size_mb >= 0):
+        if not (isinstance(size := max_file_size_mb, int | float | None) and (size or 0) >= 0):
             raise InvalidInputError(f"max_file_size_mb must be 0 or more, not {max_file_size_mb!r}")
         if not isinstance(artifacts_root, str | None):
             raise InvalidInputError("artifacts_root must be a path such as '/', or None")
@@ -76,7 +80,7 @@ class SagaBackend(BackendProtocol):
             on_event=on_event,
             retries=retries,
         )
-        self._max_bytes = max_file_size_mb * (1 << 20)
+        self._max_bytes = size and size * (1 << 20)
         self._handle = StoreHandle(target, options, terms)
         if artifacts_root is not None:
             for name, names in ARTIFACTS.items():
@@ -147,10 +151,10 @@ class SagaBackend(BackendProtocol):
         return f"saga-{self._handle.tag}"
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return call(lambda: self._require_shell().execute(command, timeout))
+        return _change(lambda: self._require_shell().execute(command, timeout))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return await acall(lambda: self._require_shell().execute(command, timeout))
+        return await _achange(lambda: self._require_shell().execute(command, timeout))
 
     def ls(self, path: str) -> LsResult:
         return call(lambda: _reads.ls(self._handle, path))
@@ -201,36 +205,36 @@ class SagaBackend(BackendProtocol):
         return await acall(lambda: _reads.download(self._handle, paths))
 
     def write(self, file_path: str, content: str) -> WriteResult:
-        return call(lambda: _writes.write(self._handle, file_path, content))
+        return _change(lambda: _writes.write(self._handle, file_path, content))
 
     async def awrite(self, file_path: str, content: str) -> WriteResult:
-        return await acall(lambda: _writes.write(self._handle, file_path, content))
+        return await _achange(lambda: _writes.write(self._handle, file_path, content))
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
-        return call(
+        return _change(
             lambda: _writes.edit(self._handle, file_path, old_string, new_string, replace_all)
         )
 
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
-        return await acall(
+        return await _achange(
             lambda: _writes.edit(self._handle, file_path, old_string, new_string, replace_all)
         )
 
     def delete(self, file_path: str) -> DeleteResult:
-        return call(lambda: _writes.delete(self._handle, file_path))
+        return _change(lambda: _writes.delete(self._handle, file_path))
 
     async def adelete(self, file_path: str) -> DeleteResult:
-        return await acall(lambda: _writes.delete(self._handle, file_path))
+        return await _achange(lambda: _writes.delete(self._handle, file_path))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return call(lambda: _writes.upload(self._handle, files))
+        return _change(lambda: _writes.upload(self._handle, files))
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return await acall(lambda: _writes.upload(self._handle, files))
+        return await _achange(lambda: _writes.upload(self._handle, files))
 
     def _require_shell(self) -> Shell:
         if self._shell is None:
@@ -249,3 +253,13 @@ class SagaBackend(BackendProtocol):
             )
         store, terms = await self._handle.store(), self._handle.terms()
         return await store.undo(id, wait_timeout=terms.wait_timeout, on_event=terms.on_event)
+
+
+def _change(work: Callable[[], Awaitable[_T]]) -> _T:
+    wait_for_checkpoint()
+    return call(work)
+
+
+async def _achange(work: Callable[[], Awaitable[_T]]) -> _T:
+    await await_checkpoint()
+    return await acall(work)

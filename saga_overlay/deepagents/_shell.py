@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import subprocess
 import weakref
 from collections.abc import Mapping
-from typing import Final
+from typing import Final, cast
 
 from deepagents.backends.protocol import ExecuteResponse, SandboxBackendProtocol
 
@@ -23,7 +24,8 @@ from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.deepagents._failures import FAILURES, for_the_model
 from saga_overlay.deepagents._graph import current_task
 from saga_overlay.deepagents._handle import StoreHandle, scopes
-from saga_overlay.deepagents._landing import Part, land
+from saga_overlay.deepagents._keys import DoneBeforeError
+from saga_overlay.deepagents._landing import Part, land, once_for
 from saga_overlay.deepagents._runs import current_place
 
 # As deepagents' own shell has them.
@@ -71,6 +73,8 @@ class Shell:
         process, note = None, ""
         try:
             code = await self._run(process := Process(command, env, options))
+        except DoneBeforeError as done:
+            return ExecuteResponse(*cast("tuple[str, int, bool]", done.result))
         except FAILURES as error:
             code, note = 1, f"Error: {for_the_model(error)}. {_DROPPED}"
         if process is not None and process.has_timed_out:
@@ -88,16 +92,26 @@ class Shell:
         base = target._context.files(
             RecoveringBase(id := new_id(), recoverer, Monitor(id), timeout)
         )
-        beneath = receiver(scope)
+        beneath, turn, once = receiver(scope), handle.turn, None
+
+        def recorded() -> object:
+            return dataclasses.astuple(_response(process, result.returncode, ""))
+
+        if beneath is None:
+            once = await once_for([process.command], recorded, handle)
         changes = ChangeSet(base) if beneath is None else beneath.changes.fork(base)
         changes.spooler = InMemory(changes.spooler)
         result = await self._runner.run(changes, process, Terms(check=False), target._check)
         if not (operation := CommandChanges(changes)).paths:
             return result.returncode
-        if handle.turn is not None:
-            await handle.turn.expect_change()
-        work = functools.partial(replay, [Call(operation, operation.before, current_task())])
-        await land([Part(handle, scope, work, handle.terms())])
+        if turn is not None and beneath is None:
+            await turn.note_change()
+        call = Call(operation, operation.before, current_task(), reach=operation.paths)
+        await land(
+            [Part(handle, scope, functools.partial(replay, [call]), handle.terms())], once=once
+        )
+        if turn is not None and beneath is not None:
+            await turn.note_change()
         if place := current_place():
             # The agent may overwrite what its own command has made of a file that it knew.
             seen, before = place.sightings.of(handle.tag), operation.before

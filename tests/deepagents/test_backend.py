@@ -29,6 +29,7 @@ def test_the_public_names():
         "SummarizationMiddleware",
         "TransactionMiddleware",
         "Turn",
+        "format_section",
         "offload",
     ]
 
@@ -72,7 +73,7 @@ def test_a_read_only_backend_leaves_a_crash_alone(place):
     assert was_killed(start(child))
     before = place.leftovers()
     with backend_on(place, read_only=True, lease=LEASE) as backend:
-        assert backend.read("/a").file_data["content"] == "new"
+        assert "not found" in backend.read("/a").error
     assert place.leftovers() == before != []
 
 
@@ -208,9 +209,7 @@ def test_the_bounds_of_a_search(disk, monkeypatch):
         for most, truncated in [(2, True), (3, False)]:
             result = backend.grep("hit", max_count=most)
             assert (len(result.matches), result.truncated) == (most, truncated)
-        assert (
-            result.error == FilesystemBackend(disk.root)._python_search("hit", disk.root, None)[2]
-        )
+        assert result.error is None
         monkeypatch.setattr(_grep, "DEFAULT_GREP_TIMEOUT", -1)
         monkeypatch.setattr(_reads, "_GLOB_SECONDS", -1)
         assert backend.grep("hit").truncated and backend.glob("*").truncation_reason == "budget"
