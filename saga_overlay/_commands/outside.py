@@ -17,6 +17,9 @@ from collections.abc import Iterator
 from saga_overlay._model import limits
 from saga_overlay._model.paths import STATE_DIRECTORY, join
 
+#: After so many names it rests for so many seconds, so that a short command pays for no more.
+_AT_ONCE, _PAUSE = 2000, 0.1
+
 
 class Outside:
     def __init__(self, root: str, instant: int) -> None:
@@ -25,7 +28,7 @@ class Outside:
         self._instant = instant
         #: The inode of each name in a directory, as of the instant.
         self._listings: dict[str, dict[str, int]] = {}
-        self._is_over = False
+        self._over = threading.Event()
 
     @contextlib.contextmanager
     def listing(self) -> Iterator[None]:
@@ -34,7 +37,7 @@ class Outside:
         try:
             yield
         finally:
-            self._is_over = True
+            self._over.set()
             thread.join()
 
     def may_have_changed(self, path: str) -> bool:
@@ -70,13 +73,15 @@ class Outside:
             return None
 
     def _list(self) -> None:
-        queue, room = collections.deque([""]), limits.FILES
+        queue, count = collections.deque([""]), 0
         while queue:
             names, directory = {}, queue.popleft()
             local = os.path.join(self._root, directory)
             with contextlib.suppress(OSError), os.scandir(local) as scan:
                 for entry in scan:
-                    if self._is_over or not (room := room - 1):
+                    if (count := count + 1) == _AT_ONCE:
+                        self._over.wait(_PAUSE)
+                    if self._over.is_set() or count > limits.FILES:
                         return
                     names[entry.name] = entry.inode()
                     if entry.is_dir(follow_symlinks=False) and entry.name != STATE_DIRECTORY:

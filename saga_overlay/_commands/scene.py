@@ -9,7 +9,7 @@ from typing import NamedTuple
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import directory_mode
 from saga_overlay._changes.staged import StagedFile
-from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, with_ancestors
+from saga_overlay._model.paths import STATE_DIRECTORY, ancestors, is_valid, with_ancestors
 from saga_overlay._private.records import Record
 from saga_overlay._private.view import DraftView
 from saga_overlay._runtime.monitor import Monitor
@@ -65,6 +65,8 @@ class Scene:
         self._read_draft()
         with self.store.one_look():
             listing = self._changes.scan("", self._skip)
+            if self.store.local_root is None:  # A key can be any text, such as "../a".
+                listing = {path: kind for path, kind in listing.items() if is_valid(path)}
             leaves = [path for path, kind in listing.items() if kind in LEAVES]
             tick = self._monitor.tick
             plain = [path for path in leaves if path not in self._records]

@@ -7,14 +7,17 @@ import sys
 import pytest
 from deepagents.backends import LocalShellBackend
 from deepagents.middleware.filesystem import supports_execution
+from langgraph.checkpoint.sqlite import SqliteSaver
 
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._agents import commands
-from saga_overlay.deepagents import SagaBackend
+from saga_overlay.deepagents import SagaBackend, TransactionMiddleware
 from saga_overlay_backends.local._backend import LocalBackend
 from tests.commands.support import every_way, is_alive, only, pids_in
-from tests.deepagents.support import agent, answers, as_tool, backend_on, edit, run, use
+from tests.deepagents.support import GO, agent, answers, as_tool, backend_on, edit, run, use
+from tests.deepagents.test_exactly_once import dies_after_the_call
+from tests.support.processes import start, was_killed
 from tests.support.trees import planted
 
 PYTHON = f"{sys.executable} -BS"
@@ -132,3 +135,23 @@ def test_what_goes_wrong_is_told_and_not_kept(site, monkeypatch):
     assert site.files() == {}
     del backend  # A backend that nobody closes leaves no copy either.
     gc.collect()
+
+
+@pytest.mark.variants(slow=1)
+@pytest.mark.parametrize("is_bare", [True, False])
+def test_a_command_that_has_committed_is_not_run_again_after_a_kill(disk, folder, is_bare):
+    def attempt(given, *outer):
+        with (
+            SagaBackend(disk.root, shell=True) as backend,
+            SqliteSaver.from_conn_string(str(folder / "db")) as saver,
+        ):
+            middleware = [*outer, *([] if is_bare else [TransactionMiddleware(backend)])]
+            script = [execute(f"echo paid | tee -a ledger {folder}/outside")]
+            graph = agent(backend, script, middleware=middleware, checkpointer=saver)
+            return run(graph, "invoke", given)
+
+    assert was_killed(start(lambda: attempt(GO, dies_after_the_call)))
+    assert "paid" in answers(attempt(None))[0].text
+    assert (disk.files(), (folder / "outside").read_text()) == ({"ledger": b"paid\n"}, "paid\n")
+    with sync.open_store(disk.root) as store:
+        store.gc()
