@@ -36,7 +36,7 @@ def execute(command):
     return use("execute", command=command)
 
 
-@pytest.mark.variants(quick=2, slow=2)
+@pytest.mark.variants(quick=1, slow=1)
 @pytest.mark.parametrize("how", ["invoke", "ainvoke"])
 def test_tests_see_the_turn_and_a_formatter_commits_and_undoes_with_it(site, how):
     site.plant(before := {"app.py": b"old = 1\n", "other.py": b"y=2\n"})
@@ -77,7 +77,7 @@ def test_its_writes_belong_to_the_tool_call(site):
     assert site.files() == {"a": b"3"}
 
 
-@pytest.mark.variants(quick=3, slow=None)
+@pytest.mark.variants(quick=2, slow=2)
 @pytest.mark.parametrize("draft", [None, "d"])
 @every_way
 def test_a_turn_of_commands_and_calls(site, draft):

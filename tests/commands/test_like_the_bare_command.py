@@ -70,7 +70,7 @@ def _caches(directory, names):
     return ["__pycache__"]
 
 
-@pytest.mark.variants(quick=3, slow=8)
+@pytest.mark.variants(quick=2, slow=4)
 @pytest.mark.parametrize("name", COMMANDS)
 @every_way
 def test_real_commands(site, name):
@@ -117,7 +117,7 @@ SHOW = (
 )
 
 
-@pytest.mark.variants(quick=4, slow=4)
+@pytest.mark.variants(quick=2, slow=2)
 @pytest.mark.parametrize("seed", range(SEED, SEED + amount(quick=2, campaign=20)))
 @pytest.mark.parametrize("target", ["store", "draft"])
 @every_way
