@@ -8,6 +8,8 @@ import ctypes
 import os
 import sys
 
+assert sys.platform == "linux"
+
 # From <linux/sched.h> and <linux/mount.h>.
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_REC, _MS_SLAVE = 0x4000, 0x80000
@@ -15,7 +17,6 @@ _MS_REC, _MS_SLAVE = 0x4000, 0x80000
 
 def enter(root: str, upper: str, work: str, hidden: str, namespace: str) -> None:
     """The upper has a whiteout called ``hidden``. The ``filename`` of an error says what failed."""
-    assert sys.platform == "linux"
     libc = ctypes.CDLL(None, use_errno=True)
 
     def check(result: int) -> None:

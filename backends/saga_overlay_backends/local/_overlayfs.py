@@ -16,7 +16,7 @@ _MOUNT: Final = str(Path(__file__).with_name("_mount.py"))
 @final
 class Overlayfs:
     def __init__(self, root: str) -> None:
-        if sys.platform != "linux" or not os.path.exists("/proc/self/uid_map"):
+        if not os.path.exists("/proc/self/uid_map"):
             raise UnsupportedError("overlayfs needs Linux, with /proc and user namespaces")
         self._root = root
         status, user = os.stat(root), os.geteuid()
@@ -61,13 +61,14 @@ class Overlayfs:
         return opaque
 
     def _beneath(self, local: str, name: str, parent: str | None) -> str | None:
-        assert sys.platform == "linux"
-        marks, start = {}, f"{self._namespace}.overlay."
+        marks: dict[str, bytes] = {}
+        start = f"{self._namespace}.overlay."
         if (mode := os.lstat(local).st_mode) & 0o700 != 0o700:
             os.chmod(local, mode | 0o700)
-        for key in (key for key in os.listxattr(local) if key.startswith(start)):
-            marks[key.removeprefix(start)] = os.getxattr(local, key)
-            os.removexattr(local, key)
+        if sys.platform == "linux":
+            for key in (key for key in os.listxattr(local) if key.startswith(start)):
+                marks[key.removeprefix(start)] = os.getxattr(local, key)
+                os.removexattr(local, key)
         old = os.fsdecode(marks.get("redirect", b"")) or name
         if marks.get("opaque") == b"y":
             return None
