@@ -113,7 +113,7 @@ def test_an_artifact_in_a_copy_repairs_the_copy(disk, tmp_path):
 def test_the_manual_shows_each_command_with_its_flags():
     synopsis = (Path(__file__).parents[2] / "docs/cli.md").read_text().split("```")[1]
     shown = {
-        re.match("[a-z ]+", usage)[0].strip(): set(re.findall(r"(?<![\w-])-[\w-]+", usage))
+        re.match("[a-z ]+", usage)[0].strip(): set(re.findall(r"(?<![\w-])-[\w-]*\w", usage))
         for usage in synopsis.split("\nsaga-overlay ")[1:-1]
     }
     commands = dict(typer.main.get_command(app).commands)
