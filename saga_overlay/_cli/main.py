@@ -10,7 +10,7 @@ import typer
 
 import saga_overlay as so
 from saga_overlay._api.targets import directory_of, share_options
-from saga_overlay._cli import arguments, drafts, overlays, patch, reports
+from saga_overlay._cli import arguments, drafts, mcp, overlays, patch, reports
 from saga_overlay._cli.options import Json, Lease, StorageOption, Target, Targets
 from saga_overlay._cli.output import Report, diff_for
 from saga_overlay._cli.run import OWN_FAILURE, run, with_isolation
@@ -61,6 +61,7 @@ def _options(
 for _command in (run, *overlays.COMMANDS):
     app.command()(_command)
 app.command()(patch.patch)
+app.command()(mcp.mcp)
 app.add_typer(drafts.app, name="draft")
 
 

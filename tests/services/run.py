@@ -29,7 +29,7 @@ CONDA = [
     "rclone=1.73.3",
     "temporalio-cli=1.7.0",
 ]
-NPM = ["azurite@3.35.0"]
+NPM = ["azurite@3.35.0", "@modelcontextprotocol/server-filesystem@2026.8.31"]
 DJANGO = ["4.2.16", "5.2.1"]
 # Without these, cloud clients look for credentials on the network.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
@@ -153,6 +153,9 @@ def main(argv):
             installed(args.only or SERVERS, home, Path(data))
         return 0
     wheels = {} if args.only else {"DJANGO_WHEELS": django_wheels(home)}
+    if not args.only:
+        install(home, reference := home / "npm/node_modules/.bin/mcp-server-filesystem")
+        wheels["MCP_REFERENCE"] = str(reference)
     with running(args.only or SERVERS, home) as services:
         env = {"SAGA_SERVICES": services, **wheels, **OFFLINE}
         if not command:
