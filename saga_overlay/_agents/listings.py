@@ -20,11 +20,16 @@ class Globbed(NamedTuple):
     problems: dict[str, Exception]
 
 
-async def ls(view: View, directory: str) -> dict[str, Info]:
-    """What is directly in a directory, by path. A link shows as what it leads to."""
+async def locate_directory(view: View, directory: str) -> str:
     real = await view.locate(directory, new=False)
     if (kind := (await view.info(real)).kind) is not Kind.DIRECTORY:
         raise os_error(errno.ENOENT if kind is Kind.MISSING else errno.ENOTDIR, directory)
+    return real
+
+
+async def ls(view: View, directory: str) -> dict[str, Info]:
+    """What is directly in a directory, by path. A link shows as what it leads to."""
+    real = await locate_directory(view, directory)
     listing = await view.listing(real, deep=False)
     found, denied = await _describe_permitted(view, listing)
     found |= {path: Info(listing[path]) for path in denied}

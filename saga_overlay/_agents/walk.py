@@ -30,6 +30,8 @@ class Pattern:
     text: str
     #: Takes a path from that directory.
     matches: Callable[[str], bool]
+    #: Likewise. What it picks is left out, and is not entered.
+    excludes: Callable[[str], bool] | None = None
 
     @property
     def directories(self) -> list[str]:
@@ -97,7 +99,11 @@ class Walk:
                 for path in [p for p, k in entries.items() if k is directory_kind or k is skipped]:
                     if is_reserved(name := path.rpartition("/")[2]):
                         self.is_plain = False
-                    elif name == ".git" or rules.ignores(path, is_directory=True):
+                    elif (
+                        name == ".git"
+                        or self._is_excluded(path)
+                        or rules.ignores(path, is_directory=True)
+                    ):
                         continue
                     elif entries[path] is skipped:
                         self._refuse_name(path)
@@ -118,6 +124,7 @@ class Walk:
                 and (kind := folder.entries.get(path, Kind.MISSING)) in kinds
                 and name != ".git"
                 and self._pattern.matches(path[self._cut :])
+                and not self._is_excluded(path)
                 and (ignored or not folder.rules.ignores(path, is_directory=False))
             ):
                 if is_valid(path):
@@ -125,6 +132,16 @@ class Walk:
                 else:
                     self._refuse_name(path)
         return dict(sorted(found.items()))
+
+    def entries(self, directory: str) -> dict[str, Kind] | None:
+        """All that is directly in a directory and is not excluded, sorted, if it was entered."""
+        if (folder := self._folders.get(directory)) is None:
+            return None
+        entries = sorted(folder.entries.items())
+        return {p: kind for p, kind in entries if is_valid(p) and not self._is_excluded(p)}
+
+    def _is_excluded(self, path: str) -> bool:
+        return self._pattern.excludes is not None and self._pattern.excludes(path[self._cut :])
 
     async def _rules_down_to(self, start: str) -> Rules:
         rules, files = Rules(), self._view.files

@@ -1,0 +1,1 @@
+"""An MCP server with the tools of the reference filesystem server, over the agent tools."""
