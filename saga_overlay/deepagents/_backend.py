@@ -151,10 +151,10 @@ class SagaBackend(BackendProtocol):
         return f"saga-{self._handle.tag}"
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return call(lambda: self._require_shell().execute(command, timeout))
+        return _change(lambda: self._require_shell().execute(command, timeout))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return await acall(lambda: self._require_shell().execute(command, timeout))
+        return await _achange(lambda: self._require_shell().execute(command, timeout))
 
     def ls(self, path: str) -> LsResult:
         return call(lambda: _reads.ls(self._handle, path))
