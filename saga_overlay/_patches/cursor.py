@@ -25,9 +25,9 @@ class Cursor:
         self.taken += bool(self)
         return line
 
-    def next_text(self) -> str:
+    def next_text(self, ahead: int = 0) -> str:
         """The next line that is not blank."""
-        rest = (self.lines[index] for index in range(self.taken, len(self.lines)))
+        rest = (self.lines[index] for index in range(self.taken + ahead, len(self.lines)))
         return next((line for line in rest if line.strip()), "")
 
     def take_body(self, hunk: Hunk, count: int) -> None:

@@ -71,16 +71,17 @@ def _added(cursor: Cursor) -> Hunk:
 
 
 def _hunk(cursor: Cursor) -> Hunk:
-    hunk = Hunk(cursor.taken + 1)
+    hunk, has_numbers = Hunk(cursor.taken + 1), False
     while cursor.peek().startswith("@@"):
-        line = cursor.take()
-        if (heading := line[2:].strip().removesuffix("@@").strip()) and not _NUMBERS.match(line):
+        if _NUMBERS.match(line := cursor.take()):
+            has_numbers = True
+        elif heading := line[2:].strip().removesuffix("@@").strip():
             hunk.headings.append(heading)
     _body(cursor, hunk)
     if marker(cursor.peek())[0] == "end of file":
         cursor.take()
         hunk.is_last = True
-    if not (hunk.headings or hunk.side("-")):
+    if not (hunk.headings or has_numbers or hunk.side("-")):
         hunk.is_last = True  # As in Codex, lines with nothing around them go to the end.
     return hunk
 

@@ -16,19 +16,31 @@ from saga_overlay.backend import Tick, no_tick
 _START: Final = r"(?:diff --git |--- .*\n[ \t]*\+\+\+ |\*\*\* (?i:begin patch))"
 #: These lines are never a file's, so their ending is that of whoever saved the patch.
 _SAVED_WITH_CRLF: Final = re.compile(r"^(?:diff --git |@@|\*\*\* ).*\r$", re.MULTILINE)
+_NO_FILE: Final = "this hunk has no file; put '--- a/NAME' and '+++ b/NAME' right above it"
+_NO_CONTENT: Final = "it lacks this file's content; make it with 'git diff --binary'"
 #: What says that something changes, and cannot be applied. Passing over it would apply a part.
 _REFUSED: Final = {
-    re.compile(pattern): why
-    for pattern, why in {
-        r"@@ -\d|@@\s*$": "this hunk has no file; put '--- a/NAME' and '+++ b/NAME' right above it",
-        r"\+\+\+ [ab]/": "the line '--- a/NAME' must come right above this one",
-        r"(Binary files|Files|Symbolic links) .* differ\s*$": "it lacks this file's content; "
-        "make it with 'git diff --binary'",
-        r"diff --(cc|combined) ": "a merge's combined diff cannot be applied; diff two commits",
-        r"\*{15}\s*$": "this is a context diff; make a unified one, with 'diff -u'",
-        r"\x1b\[[\d;]*m(diff|---) ": "it has colours; make it with '--color=never'",
-    }.items()
+    r"@@ -\d": _NO_FILE,
+    r"\+\+\+ [ab]/": "the line '--- a/NAME' must come right above this one",
+    r"(Binary files|Files|Symbolic links) .* differ\s*$": _NO_CONTENT,
+    r"Binary file .* has changed\s*$|Cannot display: file marked as a binary": _NO_CONTENT,
+    r"diff --(cc|combined) ": "a merge's combined diff cannot be applied; diff two commits",
+    r"\*{15}\s*$": "this is a context diff; make a unified one, with 'diff -u'",
+    r"\x1b\[[\d;]*m(diff|---) ": "it has colours; make it with '--color=never'",
 }
+#: Likewise, except in a commit's message, which may say anything.
+_REFUSED_OUTSIDE_MESSAGES: Final = _REFUSED | {
+    r"@@": _NO_FILE,
+    r"Only in .+: .": "it lacks a file that is on one side only; make it with 'diff -ruN', or "
+    "remove this line",
+    r"File (?>.+? is a ).+ while file ": "it lacks a file that changes its kind; use 'git diff'",
+    r"\s+(diff --git |\+\+\+ \S|\*\*\* (?i:begin patch))": "this part is indented unlike the "
+    "rest; indent all alike",
+}
+_MESSAGE: Final = re.compile(r"(From|commit) [0-9a-f]{40}")
+#: A changed line, and not a list's item, a rule, an option or an arrow.
+_CHANGE: Final = re.compile(r"(?![-+] \S|-[->])[-+]")
+_DIFF_FENCE: Final = re.compile(r"[`~]+ *(u?diff|patch)\b")
 
 
 def paths_of(text: str | bytes) -> list[str]:
@@ -42,18 +54,24 @@ def parse(given: str | bytes, tick: Tick = no_tick) -> list[FilePatch]:
         text = text.replace("\r\n", "\n").removesuffix("\r")
     cursor, patches = Cursor(text.removesuffix("\n").split("\n")), list[FilePatch]()
     # The line of a fence that is open, and the last line of text since the last patch.
-    fence, last = 0, ""
+    fence, last, in_message = 0, "", False
     while cursor:
         tick(0)
         if unified.begins(cursor):
             patches.append(patch := unified.read(cursor))
-            patch.follows_text, last = bool(last), ""
+            patch.follows_text, last, in_message = bool(last), "", False
         elif envelope.marker(cursor.peek())[0] == "begin patch":
             patches += envelope.read(cursor)
-            last = ""
+            last, in_message = "", False
         elif (line := cursor.take()).strip():
-            _check_prose(line, cursor.taken)
-            last = line
+            last, in_message = line, in_message or bool(_MESSAGE.match(line))
+            _check_prose(line, cursor.taken, _REFUSED if in_message else _REFUSED_OUTSIDE_MESSAGES)
+            if in_message:
+                continue
+            if _CHANGE.match(line) and (
+                patches or (fence and _DIFF_FENCE.match(cursor.lines[fence - 1]))
+            ):
+                raise malformed(cursor.taken, f"{lines.shown(line)} is in no file's hunk; move it")
             if line.startswith(unified.FENCES) and line.count("```") < 2:
                 fence = 0 if fence else cursor.taken
     if not patches:
@@ -94,9 +112,9 @@ def _dedented(text: str) -> str:
     return "\n".join(line.removeprefix(found[1]) for line in text.split("\n"))
 
 
-def _check_prose(line: str, at: int) -> None:
+def _check_prose(line: str, at: int, refused: dict[str, str]) -> None:
     if envelope.marker(line)[0] not in ("", "end patch"):
         raise malformed(at, "it is not between '*** Begin Patch' and '*** End Patch'; add those")
-    for pattern, why in _REFUSED.items():
-        if pattern.match(line):
+    for pattern, why in refused.items():
+        if re.match(pattern, line):
             raise malformed(at, why)

@@ -157,6 +157,8 @@ def _hunks(cursor: Cursor, patch: FilePatch, *, is_git: bool) -> None:
             old, new = len(hunk.side("-")), len(hunk.side("+"))
             # A hunk without old lines names the line before it.
             hunk.start = max(int(found[1]) - bool(old or counts[0]), 0)
+            if hunk.start and counts[0] and not old:
+                hunk.start = None  # Its header is wrong, and no line could confirm the place.
             hunk.lacks = counts[0] - old, counts[1] - new
         after = cursor.next_text()
         hunk.is_open = not after.startswith(("@@", "diff ", "--- ", "Index: ", *FENCES))
@@ -173,7 +175,7 @@ def _length(cursor: Cursor, counts: tuple[int, int] | None, *, is_git: bool) -> 
     while cursor.taken + length < len(cursor.lines) and is_body(line := cursor.peek(length)):
         # Lines that began with "-- " and "++ " look the same, but git's headers leave no doubt.
         is_counted = is_git and counts is not None and old < counts[0] and new < counts[1]
-        if begins(cursor, length) and cursor.peek(length + 2).startswith("@@") and not is_counted:
+        if begins(cursor, length) and cursor.next_text(length + 2)[:2] == "@@" and not is_counted:
             break
         if _is_signature(cursor, length):
             break
@@ -197,7 +199,7 @@ def _is_prose(rest: list[str]) -> bool:
 
 def _refuse_strays(cursor: Cursor, *, only_adjacent: bool) -> None:
     """A line that has lost its mark ends a hunk, and the changes after it would be dropped."""
-    first, is_apart = None, False
+    first, is_apart = None, cursor.peek().startswith(FENCES)
     for ahead in range(len(cursor.lines) - cursor.taken):
         line = cursor.peek(ahead)
         if _NEXT_PATCH.match(line) or begins(cursor, ahead) or _is_signature(cursor, ahead):
