@@ -26,17 +26,19 @@ from saga_overlay._patches.model import EXECUTABLE, LINK, FilePatch
 from saga_overlay._patches.names import outside_git
 from saga_overlay._patches.parsing import parse
 from saga_overlay._patches.placing import misfit
+from saga_overlay._patches.prefetching import prefetch
 from saga_overlay._runtime.interrupts import io
 from saga_overlay._runtime.monitor import Monitor
-from saga_overlay.backend import LEAVES, Kind
+from saga_overlay.backend import LEAVES, Kind, Readable
 
 
 async def stage(text: str | bytes, changes: ChangeSet, check_open: Callable[[], None]) -> list[str]:
     """Returns the paths that it changes."""
     monitor = changes.base.monitor.fork()
     patches = await io(lambda: parse(text, monitor.tick), on_interrupt=monitor.stop)
+    files = await prefetch(patches, changes)
     while True:
-        attempt = _Attempt(changes, monitor)
+        attempt = _Attempt(changes, files, monitor)
         for patch in patches:
             await attempt.add(patch)
         await attempt.end_round()
@@ -63,8 +65,9 @@ class _Attempt:
     the place of a directory. That is a round. The next begins where a patch builds on an earlier.
     """
 
-    def __init__(self, changes: ChangeSet, monitor: Monitor) -> None:
+    def __init__(self, changes: ChangeSet, files: Readable, monitor: Monitor) -> None:
         self._changes, self._fork, self._monitor = changes, changes.fork(), monitor
+        self._fork.backend = files
         self._fitter = Fitter(monitor.tick)
         self.watch = Watch(changes)
         self._changed: set[str] = set()

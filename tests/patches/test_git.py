@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import anyio
 import pytest
 
 import saga_overlay as so
@@ -16,6 +17,7 @@ from tests.drafts import test_diffs as samples
 from tests.patches.support import commit, diff, envelope, git, patched, refusal, update
 from tests.support.git import as_git_sees
 from tests.support.mounts import lacking
+from tests.support.storages import on
 from tests.support.trees import fill, plant, planted
 
 PROJECT = Path(__file__).parents[2]
@@ -140,6 +142,42 @@ def test_what_gnu_diff_writes(tmp_path):
     fill(tmp_path / "v1", old), fill(tmp_path / "v2", new)
     made = subprocess.run(["diff", "-ruN", "v1", "v2"], cwd=tmp_path, capture_output=True)
     assert patched(old, made.stdout) == new
+    made = subprocess.run(["diff", "-ru", "v1", "v2"], cwd=tmp_path, capture_output=True)
+    assert "one side only" in refusal(old, made.stdout)
+    fill(tmp_path / "v1", {"x": b"1"}), fill(tmp_path / "v2", {"x/y": b"1"})
+    made = subprocess.run(["diff", "-ruN", "v1", "v2"], cwd=tmp_path, capture_output=True)
+    assert "changes its kind" in refusal(old, made.stdout)
+
+
+@pytest.mark.slow
+@on("minio")
+def test_in_a_bucket_the_files_are_read_together(bucket, monkeypatch):
+    names, calls = [f"d{n % 2}/f{n}" for n in range(6)], []
+    patch = "".join(diff("@@\n-a\n+b\n", name) for name in names)
+    patch += envelope("".join(f"*** Add File: e/{name}\n+c\n" for name in names))
+    bucket.fill(dict.fromkeys(names, b"a\n"))
+    with (
+        pytest.raises(so.ConflictError),
+        sync.transaction(bucket.url, storage_options=bucket.options) as tx,
+    ):
+        tx.apply_patch(patch)
+        bucket.fill({names[0]: b"a\ntheirs\n"})
+
+    def counted(name, call):
+        return lambda *words, **options: calls.append(name) or call(*words, **options)
+
+    async def main():
+        async with so.transaction(bucket.url, storage_options=bucket.options) as tx:
+            with monkeypatch.context() as patching:
+                for name in ("open", "inspect", "fetch"):
+                    backend = tx._changes.backend
+                    patching.setattr(backend, name, counted(name, getattr(backend, name)))
+                await tx.apply_patch(patch)
+
+    anyio.run(main)
+    assert calls == ["inspect", "fetch"]
+    after = dict.fromkeys(names, b"b\n") | {f"e/{name}": b"c\n" for name in names}
+    assert bucket.files() == after | {names[0]: b"b\ntheirs\n"}
 
 
 def test_a_git_diff_that_is_cut_anywhere_changes_no_file_in_part(tmp_path):
