@@ -1,5 +1,6 @@
 """The command that applies a patch."""
 
+import contextlib
 import os
 from typing import Annotated
 
@@ -12,7 +13,6 @@ from saga_overlay._cli.options import Json, Lease, NoHistory, StorageOption, Tar
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._model import limits
-from saga_overlay._patches.parsing import parse
 from saga_overlay._runtime.interrupts import io
 
 
@@ -37,13 +37,11 @@ def patch(
         check_transaction_options(label, 0, None)
         name = None if draft is None else check_name(draft, "draft's name")
         options, text = arguments.storage_options(storage_option), await io(lambda: _read(file))
-        if name is not None:
-            await io(lambda: parse(text))  # So that what is no patch makes no draft.
         async with so.open_store(
             target, storage_options=options, create=False, lease=lease
         ) as store:
             run.stores = [store]
-            place = store if name is None else await store.draft(name)
+            place = store if name is None else await _draft_for(text, store, name)
             folder = place._open_draft()
             undoable = not (no_history or folder)
 
@@ -61,6 +59,19 @@ def patch(
             return report(tx.result)
 
     return execute(command, as_json, storage_option)
+
+
+async def _draft_for(text: bytes, store: so.Store, name: str) -> so.Draft:
+    """A new one is made only for a patch that fits. Dropping it later could lose others' work."""
+    with contextlib.suppress(so.NotFoundError):
+        return await store.draft(name, create=False)
+
+    async def rehearse(tx: so.Transaction) -> None:
+        await tx.apply_patch(text)
+        await tx.rollback()
+
+    await store.run(rehearse)
+    return await store.draft(name)
 
 
 def _read(file: str) -> bytes:

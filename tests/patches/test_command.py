@@ -32,6 +32,7 @@ def test_a_refusal_makes_nothing_and_cannot_drive_the_terminal(disk, tmp_path):
     assert cli("patch", tmp_path / "typo", input=PATCH).returncode == 2
     assert cli("patch", disk.root, tmp_path / "typo").returncode == 2
     assert cli("patch", disk.root, "--draft=d", input="no patch").returncode == 2
+    assert cli("patch", disk.root, "--draft=d", input=PATCH).returncode == 3
     assert r"1: '\x1b[2J'" in cli("patch", disk.root, input=PATCH).stderr
     assert not (tmp_path / "typo").exists()
     assert cli_json("draft", "list", disk.root)["drafts"] == []
