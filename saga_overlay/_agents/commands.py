@@ -17,6 +17,8 @@ from saga_overlay.backend import link_entry
 
 #: A turn keeps its changes in memory.
 COMMAND_BYTES: Final = 1 << 30
+#: The variables that a command gets. The others may hold keys, which the model could print.
+INHERITED: Final = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV")
 
 
 class InMemory(Spooler):

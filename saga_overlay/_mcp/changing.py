@@ -1,11 +1,13 @@
 """The tools that change files. Their docstrings are what the model is told of them."""
 
 import os
+import re
 import subprocess
-from typing import Annotated, Final
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from saga_overlay._agents.commands import INHERITED
 from saga_overlay._agents.listings import locate_directory
 from saga_overlay._agents.operations import Delete, RefusalError, Write
 from saga_overlay._agents.seen import StaleError
@@ -17,10 +19,9 @@ from saga_overlay._mcp.workspace import Roots
 from saga_overlay._model import limits
 from saga_overlay._model.errors import name_paths
 from saga_overlay._model.paths import is_within
+from saga_overlay._patches.parsing import parse
+from saga_overlay._runtime.interrupts import io
 from saga_overlay.backend import Kind
-
-#: The other variables may hold keys, which the model could print.
-_INHERITED: Final = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV")
 
 Root = Annotated[str, Field(description="Which allowed directory, if there are several.")]
 
@@ -53,12 +54,11 @@ class Changing:
         """
         workspace, name = self._roots.find(path)
 
-        async def work(tx: Transaction) -> str:
+        async def work(tx: Transaction) -> None:
             for edit in edits:
                 await tx.edit(f"./{name}", edit.oldText, edit.newText, replace_all=edit.replaceAll)
-            return await _shown(tx, dryRun)
 
-        return await workspace.change(f"edit_file {name}", work)
+        return output.fenced(await workspace.edit(f"edit_file {name}", work, is_dry_run=dryRun))
 
     async def apply_patch(self, patch: str, dryRun: bool = False, root: Root = ".") -> str:
         """Change, add, move and delete several files at once: all of them, or none.
@@ -68,16 +68,22 @@ class Changing:
         """
         workspace = self._roots.whole(root)
         seen = dict(workspace.seen)
+        # The other tools show absolute paths, and so models write those.
+        roots = "|".join(re.escape(name.rstrip("/")) for name in workspace.names)
+        text = re.sub(rf"(?m)^(\*\*\* (?:\w+ File|Move to): *)(?:{roots})/", r"\1./", patch)
+        # A patch need not say what a file holds in order to delete it, and may then make it anew.
+        files = await io(lambda: parse(text))
+        gone = [f.old for f in files if f.old and f.new != f.old and not f.is_copy]
 
-        async def work(tx: Transaction) -> str:
-            await tx.apply_patch(patch)
-            # A patch need not say what a file holds in order to delete it.
-            gone = [c for c in await tx.changes() if c.kind == "delete" and c.path in seen]
-            if stale := [c.path for c in gone if c.base_sha256 != seen[c.path]]:
+        async def work(tx: Transaction) -> None:
+            view = View(tx._changes)
+            real = {await view.locate(path, new=False, last=False) for path in gone}
+            now = await view.digests(real & seen.keys())
+            if stale := sorted(path for path in now if now[path] != seen[path]):
                 raise StaleError(stale)
-            return await _shown(tx, dryRun)
+            await tx.apply_patch(text)
 
-        return await workspace.change("apply_patch", work)
+        return output.fenced(await workspace.edit("apply_patch", work, is_dry_run=dryRun))
 
     async def create_directory(self, path: str) -> str:
         """Make a directory and its parents, unless it is there. A bucket needs none."""
@@ -140,7 +146,7 @@ class Changing:
             most=output.CHARS + 1,
             timeout=timeout,
         )
-        env = {key: os.environ[key] for key in _INHERITED if key in os.environ}
+        env = {key: os.environ[key] for key in INHERITED if key in os.environ}
         process, target = Process(command, env, options), await workspace.target()
         label = f"run_command {command}"[: limits.LABEL_CHARS]
         # Unlike the other tools it is not run again after a conflict.
@@ -157,10 +163,3 @@ class Changing:
         workspace.committed(tx.result)
         changed = [change.path for change in tx.result.changes] if tx.result else []
         return output.noted(text, f"It changed {name_paths(changed) if changed else 'no file'}")
-
-
-async def _shown(tx: Transaction, is_dry_run: bool) -> str:
-    diff = await tx.diff()
-    if is_dry_run:
-        await tx.rollback()
-    return output.fenced(diff)

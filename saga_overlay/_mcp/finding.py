@@ -125,6 +125,8 @@ class Finding:
         include is a glob such as *.py, and context a number of lines around each match. What git
         ignores is searched only if path or include names it.
         """
+        if "\r" in text or "\n" in text.removesuffix("\n"):
+            raise RefusalError("text is looked for in one line at a time; give one of its lines")
         workspace, name = self._roots.find(path)
         view, budget, wanted = await workspace.view(), _budget(), EVERYTHING
         if include:

@@ -150,6 +150,8 @@ async def _window(place: Place, offset: int, limit: int, most: int) -> tuple[lin
         return await place.workspace.read(
             place.path,
             lambda data: lines.window(lines.decoded(data, errors, as_is=True), offset, limit, most),
+            # A first page counts too, or a long file could never be read again.
+            lambda window: not offset and (window.lines != limit or window.lines == window.total),
         )
 
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -16,8 +17,10 @@ from saga_overlay._agents.view import View
 from saga_overlay._api.base_store import WAIT, BaseStore
 from saga_overlay._api.store import Store
 from saga_overlay._api.transaction import Transaction
+from saga_overlay._changes.base import Base
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._model import limits
+from saga_overlay._model.errors import ConflictError, InvalidInputError, NotFoundError
 from saga_overlay._model.paths import escaped, normal_form
 from saga_overlay._model.results import Commit
 from saga_overlay.backend import Kind
@@ -55,16 +58,27 @@ class Workspace:
         base = (await self.target())._committed_base(WAIT, strict=strict)
         return View(ChangeSet(base, follows=True))
 
-    async def read(self, name: str, work: Callable[[Iterator[bytes]], _T]) -> _T:
-        """Hand a file to ``work`` in pieces. From then on the client counts as having seen it."""
+    async def read(
+        self,
+        name: str,
+        work: Callable[[Iterator[bytes]], _T],
+        is_full: Callable[[_T], bool] = lambda _: True,
+    ) -> _T:
+        """Hand a file to ``work`` in pieces. From then on the client counts as having seen it.
+
+        A look at some lines, such as the next page, does not show what has changed in the others.
+        So a read takes the place of an earlier one only if ``is_full`` says so of its result.
+        """
         view = await self.view(strict=True)
         found, digest = await view.stream(path := await view.locate(name, new=False), work)
-        self.seen[path] = digest
         if isinstance(found, Kind):
+            self.seen[path] = digest
             code = errno.EISDIR if found is Kind.DIRECTORY else errno.ENOENT
             raise not_regular(name) if found in SPECIAL else os_error(code, name)
         if isinstance(found, UnicodeError):
             raise found
+        if path not in self.seen or is_full(found):
+            self.seen[path] = digest
         return found
 
     async def apply(
@@ -84,6 +98,34 @@ class Workspace:
             return dict((await apply_guarded(operation, view, seen)).seen)
 
         await self.change(label, work, then=self.seen.update)
+
+    async def edit(
+        self, label: str, stage: Callable[[Transaction], Awaitable[None]], *, is_dry_run: bool
+    ) -> str:
+        """Commit what ``stage`` stages, and return the diff.
+
+        A transaction also reads what others have published and may yet take back. A commit checks
+        that, but a dry run or a refusal would show it. So those come from the committed files,
+        which take longer to read.
+        """
+
+        async def quickly(tx: Transaction) -> str | None:
+            with contextlib.suppress(ConflictError, InvalidInputError, NotFoundError, RefusalError):
+                await stage(tx)
+                return await tx.diff()
+            await tx.rollback()
+            return None
+
+        async def on_committed_files(tx: Transaction) -> str:
+            with _lying_on(tx._changes, (await self.target())._committed_base(WAIT, strict=True)):
+                await stage(tx)
+                diff = await tx.diff()
+            if is_dry_run:
+                await tx.rollback()
+            return diff
+
+        diff = None if is_dry_run else await self.change(label, quickly)
+        return await self.change(label, on_committed_files) if diff is None else diff
 
     async def change(
         self,
@@ -106,16 +148,30 @@ class Workspace:
             return result
 
     def committed(self, commit: Commit | None) -> None:
-        """The client knows the outcome of its own change to a file that it knew."""
+        """The client knows the outcome of its own change, unless it had missed an earlier one."""
         if commit is None or not commit.changes:
             return
         for change in commit.changes:
-            if change.path in self.seen and self.seen[change.path] == change.base_sha256:
+            if change.path not in self.seen:
+                if change.sha256 is not None:
+                    self.seen[change.path] = change.sha256
+            elif self.seen[change.path] == change.base_sha256:
                 self.seen[change.path] = change.sha256
         if commit.undoes is None:
             self.commits.append(commit.id)
         elif commit.undoes in self.commits:
             self.commits.remove(commit.undoes)
+
+
+@contextlib.contextmanager
+def _lying_on(changes: ChangeSet, base: Base) -> Iterator[None]:
+    """Unlike a fork's, its reads are still those that the commit checks."""
+    before = changes.base, changes.backend
+    changes.base, changes.backend = base, base.backend
+    try:
+        yield
+    finally:
+        changes.base, changes.backend = before
 
 
 class Place(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Final, cast
 
 from deepagents.backends.protocol import ExecuteResponse, SandboxBackendProtocol
 
+from saga_overlay._agents.commands import INHERITED as _INHERITED
 from saga_overlay._agents.commands import CommandChanges, InMemory
 from saga_overlay._agents.scopes import Call, receiver, replay
 from saga_overlay._changes.change_set import ChangeSet
@@ -32,8 +33,6 @@ from saga_overlay.deepagents._runs import current_place
 _SECONDS: Final = 120
 _OUTPUT_BYTES: Final = 100_000
 _TIMED_OUT: Final = 124
-#: The other variables may hold keys, which the model could print.
-_INHERITED: Final = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV")
 _DROPPED: Final = "Its file changes were not kept."
 
 

@@ -61,6 +61,8 @@ async def test_a_change_that_was_not_seen_is_not_lost(disk, tool, arguments, dra
         disk.fill({"a": b"1\n3\n"})
         assert STALE in await call.refused(tool, **arguments)
         assert STALE in await call.refused("apply_patch", patch=DELETE)
+        anew = DELETE.replace("*** End", "*** Add File: a\n+mine\n*** End")
+        assert STALE in await call.refused("apply_patch", patch=anew)
         # An edit keeps the other lines, and does not show them.
         await call("edit_file", path="a", edits=replacing(("1", "0")))
         assert STALE in await call.refused(tool, **arguments)
@@ -69,6 +71,51 @@ async def test_a_change_that_was_not_seen_is_not_lost(disk, tool, arguments, dra
         await call("apply_patch", patch=patch(("a", 1, 2)))
         await call(tool, **arguments)
         await call("write_file", path="a", content="its own changes are no surprise")
+
+
+async def test_a_look_at_other_lines_does_not_show_a_change(disk):
+    disk.fill({"a": b"1\n2\n3\n"})
+    async with serving(disk.root) as call:
+        await call("read_text_file", path="a")
+        disk.fill({"a": b"1\ntheirs\n3\n"})
+        for part in [{"offset": 2}, {"head": 1}, {"tail": 1}]:
+            await call("read_text_file", path="a", **part)
+            assert STALE in await call.refused("write_file", path="a", content="")
+        await call("read_text_file", path="a", head=3)
+        await call("write_file", path="a", content="")
+
+
+@pytest.mark.parametrize("body", ["Add File: a\n+1", "Update File: b\n*** Move to: a"])
+async def test_what_a_patch_has_made_is_guarded(disk, body):
+    disk.fill({"b": b"1\n"})
+    async with serving(disk.root) as call:
+        # Models name files as the other tools show them.
+        body = body.replace(": ", f": {disk.root}/")
+        await call("apply_patch", patch=f"*** Begin Patch\n*** {body}\n*** End Patch")
+        assert disk.files()["a"] == b"1\n"
+        disk.fill({"a": b"theirs"})
+        assert STALE in await call.refused("write_file", path="a", content="")
+
+
+@pytest.mark.parametrize("draft", [None, "review"])
+async def test_an_edit_shows_nothing_that_another_writer_may_take_back(disk, draft):
+    disk.fill({"a": b"1\nold\n"})
+    async with serving(disk.root, draft=draft) as call, so.transaction(disk.root) as rival:
+        await call("list_directory", path=".")
+        await rival.write("a", "1\nsecret\n")
+        await rival.publish()
+        told = [
+            await call("edit_file", path="a", edits=replacing(("1", "2")), dryRun=True),
+            await call("apply_patch", patch=patch(("a", 1, 2)), dryRun=True),
+            await call.refused("edit_file", path="a", edits=replacing(("1\nx", ""))),
+            await call.refused("apply_patch", patch=patch(("a", "1\n-x", 2))),
+        ]
+        assert all("old" in text and "secret" not in text for text in told), told
+        edit = asyncio.ensure_future(call("edit_file", path="a", edits=replacing(("old", "new"))))
+        await asyncio.sleep(0.2)
+        await rival.rollback()
+        await edit
+        assert await call("read_text_file", path="a") == "1\nnew\n"
 
 
 async def test_what_was_seen_follows_links_and_moves(disk):
@@ -257,3 +304,4 @@ async def test_what_git_ignores_does_not_flood_a_search(disk):
         found = (await call("grep", text="hit", context=1)).replace(f"{disk.root}/y.js", "")
         assert found.split() == ["-1-a", ":2:hit", "-3-b", ":4:hit", "-5-c"]
         assert "more matches" in await call("grep", text="hit", limit=1)
+        assert "one line at a time" in await call.refused("grep", text="a\nhit")
