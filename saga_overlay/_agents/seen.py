@@ -19,7 +19,7 @@ class StaleError(RefusalError):
     def __init__(self, paths: list[str]) -> None:
         super().__init__(
             f"{name_paths([f'/{path}' for path in paths])} changed since you last saw it, and "
-            "that change would be lost. Nothing was changed: read it again, and then decide"
+            "that change would be lost. Nothing was changed: read it again from its start"
         )
 
 

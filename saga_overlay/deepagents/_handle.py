@@ -204,10 +204,14 @@ class StoreHandle:
         self.note_read(name, path, digest_of(found))
         return found
 
-    def note_read(self, name: str, path: str, digest: str | None) -> None:
+    def note_read(
+        self, name: str, path: str, digest: str | None, *, continues: bool = False
+    ) -> None:
+        """A read that ``continues`` an earlier one does not show what has changed further up."""
         if not path or self.is_artifact(path):
             return
-        if place := current_place():
+        place = current_place()
+        if place and not (continues and path in place.sightings.of(self.tag)):
             place.sightings.note(self.tag, {path: digest})
         call = Call(Read(name), digest, current_task(), reach=[path])
         for scope in open_scopes(scopes.get().get(self)):

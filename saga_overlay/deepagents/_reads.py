@@ -81,7 +81,7 @@ async def read(handle: StoreHandle, given: str, offset: int, limit: int) -> Read
             return ReadResult(file_data=FileData(content=encoded, encoding="base64"))
 
         found, digest = await view.stream(path, take)
-        handle.note_read(name, path, digest)
+        handle.note_read(name, path, digest, continues=offset > 0 and digest is not None)
         if isinstance(found, Kind):
             raise not_regular(path) if found in SPECIAL else FileNotFoundError(path)
         if isinstance(found, UnicodeError):

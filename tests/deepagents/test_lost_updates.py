@@ -37,10 +37,23 @@ def test_it_is_refused_until_it_has_read_again(place, middleware, in_a_turn, cha
         ([use("write_file", file_path="/d/c.md", content="first")], THEIRS, [], True),
         ([READ], {"d/c.md": b"old\nmore\n"}, [edit("d/c.md")], True),
         ([READ], OLD, [edit("d/c.md")], False),
+        (
+            [READ],
+            {"d/c.md": b"OLD\nmore\n"},
+            [use("read_file", file_path="/d/c.md", offset=1)],
+            True,
+        ),
         ([], THEIRS, [], False),
         ([READ], {"d/c.md": b"mine"}, [], False),
     ],
-    ids=["its own write", "an edit", "its own edit", "never seen", "the same content"],
+    ids=[
+        "its own write",
+        "an edit",
+        "its own edit",
+        "a later page",
+        "never seen",
+        "the same content",
+    ],
 )
 def test_what_counts_as_seen(disk, before, theirs, between, refused):
     disk.fill(OLD)
