@@ -124,17 +124,22 @@ def test_without_directories(tmp_path, kind, seed):
 def test_the_history(tmp_path, seed):
     """Every diff applies, every old version reads, and a rewind gives the tree that there was."""
     root, chance = plant(tmp_path / "root", START | {"b": "d"}), random.Random(seed)
-    trees, copies, staged = {}, {}, []
+    trees, copies, staged, touched = {}, {}, [], []
     with sync.open_store(root, durable=False) as store:
         for number, calls in enumerate(script(chance, links=True)):
             before, copy = exactly(root), copy_of(root, tmp_path / str(number))
             commit = attempt(store, calls, lambda tx: staged.append(tx.diff()), undoable=True)
+            # A move that is refused has linked its source, and that is a change time like any.
+            touched += [given[0] for name, given, _ in calls if name == "move" and not commit]
             if commit and exactly(root) != before:
                 assert applied(staged[-1], copy_of(copy, tmp_path / "copy")) == as_git_sees(root)
                 trees[commit.id], copies[commit.id] = before, (copy, as_git_sees(root))
         for id, (copy, after) in copies.items():
             for name, (is_link, _, data) in as_git_sees(copy).items():
-                assert is_link or store.read(name, before=id) == data
+                try:
+                    assert is_link or store.read(name, before=id) == data
+                except so.ConflictError:
+                    assert any(f"{name}/".startswith(f"{source}/") for source in touched)
             assert applied(store.diff(id), copy) == after
         if trees:
             end, id = exactly(root), chance.choice(list(trees))

@@ -146,7 +146,8 @@ class LocalBackend(Backend):
 
     def modified(self, path: str, displacer: Operation | None = None) -> int | None:
         entry = displacer.before if displacer else self.inspect([path], digest=False)[path]
-        return Version.of(entry).changed
+        # To move a file, a transaction first gives it another name, and with that a change time.
+        return Version.of(entry).modified if entry.moved else Version.of(entry).changed
 
     def inspect(
         self,

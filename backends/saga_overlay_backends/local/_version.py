@@ -43,9 +43,14 @@ class Version(Struct, frozen=True, gc=False):
         return self.signature.partition(":")[0]
 
     @property
+    def modified(self) -> int | None:
+        """In microseconds."""
+        return _microseconds("".join(self.signature.split(":")[2:3]))
+
+    @property
     def changed(self) -> int | None:
         """In microseconds. A rename or ``cp -p`` leaves the modification time, but not this."""
-        return int(self.stamp) // 1000 if self.stamp.isdecimal() and len(self.stamp) < 21 else None
+        return _microseconds(self.stamp)
 
     @property
     def owners(self) -> tuple[int, ...]:
@@ -56,3 +61,7 @@ class Version(Struct, frozen=True, gc=False):
     def has_access_of(self, status: os.stat_result) -> bool:
         """Whether it had this mode, user and group."""
         return self.signature.endswith(f":{status.st_mode}:{status.st_uid}:{status.st_gid}:")
+
+
+def _microseconds(nanoseconds: str) -> int | None:
+    return int(nanoseconds) // 1000 if nanoseconds.isdecimal() and len(nanoseconds) < 21 else None
