@@ -147,6 +147,14 @@ class Readable(abc.ABC):
     def open(self, path: str) -> BinaryIO | Kind:
         """A seekable reader, or what is there instead of a file."""
 
+    def open_ranged(self, path: str) -> tuple[Entry, BinaryIO] | None:
+        """A file's entry, and a seekable reader that fetches little more than is read from it.
+
+        The entry's digest or version stands for the content, and the reader raises a conflict
+        rather than give any other. ``None`` leaves the path to :meth:`open`.
+        """
+        return None
+
 
 class Backend(Readable):
     """A root in some storage."""
