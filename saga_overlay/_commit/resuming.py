@@ -49,6 +49,7 @@ def record_of(
         won=lead.new_claims(),
         seen=dict(reads.entries),
         listed={p: sorted(found[None]) for p, found in reads.listings.items() if None in found},
+        versions=dict(reads.versions),
         work=work,
     )
 
@@ -98,6 +99,7 @@ def _adopt(lead: Branch, turn: Resumed) -> bool:
     record, reads = lead.log.detachments[-1].record, lead.changes.reads
     lead.changes.overlay = OverlayInfo(*record.overlay)
     reads.entries |= record.seen
+    reads.versions |= record.versions
     # To run this turn again would not read them again, so a change to them is not retryable.
     reads.expected.update(record.seen)
     reads.listings |= {prefix: {None: set(files)} for prefix, files in record.listed.items()}

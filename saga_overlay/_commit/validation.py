@@ -40,7 +40,9 @@ def validate(
     if paths := [path for path in seen if path not in hashed]:
         now = backend.inspect(paths, digest=False, tick=monitor.tick)
     now |= hashed
-    if drifted := [path for path, entry in seen.items() if not agrees(entry, now[path])]:
+    drifted = [path for path, entry in seen.items() if not agrees(entry, now[path])]
+    drifted += [p for p in seen if p in reads.versions and now[p].version != reads.versions[p]]
+    if drifted := [*dict.fromkeys(drifted)]:
         raise reads.conflict(drifted)
     reads.entries |= hashed
     for prefix in among:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import io
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -135,6 +136,25 @@ class DraftView(Readable):
 
     def open(self, path: str) -> BinaryIO | Kind:
         return _patiently(lambda: self._open(path))
+
+    def open_ranged(self, path: str) -> tuple[Entry, BinaryIO] | None:
+        """For a file that is the store's, or one blob, of which only the size is checked."""
+        records = self.records_to([path])
+        if above(path, records):
+            return None
+        if (record := records.get(path)) is None:
+            return self._store.open_ranged(path)
+        if record.action != "write" or len(record.pieces) > 1 or not record.pieces[0].blob:
+            return None
+        entry, blob = record.entry(record.base), self.records.folder.blob(record.pieces[0].blob)
+        found = self._store.open_ranged(blob)
+        if isinstance(file := found[1] if found else self._store.open(blob), Kind):
+            return None
+        if file.seek(0, io.SEEK_END) != entry.size:
+            file.close()
+            return None
+        file.seek(0)
+        return entry, file
 
     def _open(self, path: str) -> BinaryIO | Kind:
         records = self.records_to([path])

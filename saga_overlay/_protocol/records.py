@@ -136,6 +136,8 @@ class Detached(_Versioned, frozen=True, kw_only=True, tag="detached"):
     #: What the transaction has read, and the files in each directory that it has listed.
     seen: dict[str, Entry] = {}
     listed: dict[str, list[str]] = {}
+    #: The versions of the files that it has read only parts of.
+    versions: dict[str, str] = {}
     #: The name of this turn's work, and its result as JSON text, so that it is not done twice.
     work: tuple[str, str] | None = None
 

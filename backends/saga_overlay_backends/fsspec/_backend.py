@@ -120,6 +120,9 @@ class FsspecBackend(Backend):
     def open(self, path: str) -> BinaryIO | Kind:
         return self._reader.open(path)
 
+    def open_ranged(self, path: str) -> tuple[Entry, BinaryIO] | None:
+        return self._reader.open_ranged(path)
+
     def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
         return self._reader.fetch_each(paths, keep)
 

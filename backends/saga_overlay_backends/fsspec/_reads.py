@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import math
 import threading
 from collections import OrderedDict
@@ -27,6 +28,7 @@ from saga_overlay.backend import (
 from saga_overlay_backends.fsspec._content import Stored
 from saga_overlay_backends.fsspec._index import Index
 from saga_overlay_backends.fsspec._listings import IMPLIED, MANY, Listings
+from saga_overlay_backends.fsspec._ranges import FIRST, Ranges
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 from saga_overlay_backends.fsspec._retries import now
 
@@ -202,6 +204,17 @@ class Reader:
             return file
         file.close()
         return (self._directory(path) if seen is None and self._flat else entry_of(seen)).kind
+
+    def open_ranged(self, path: str) -> tuple[Entry, BinaryIO] | None:
+        """Only a version that proves the content can stand in for its digest."""
+        found = self._remote.get(path, 0, FIRST) if self._remote.driver.versioned else None
+        if found is None or (stat := found[0]).kind is not Kind.FILE or not stat.version:
+            return None
+        if stat.size == len(data := found[1]):
+            return entry_of(Seen(stat, hashlib.sha256(data).hexdigest())), io.BytesIO(data)
+        return entry_of(Seen(stat)), io.BufferedReader(
+            Ranges(Stored(self._remote, path, stat), data)
+        )
 
     def fetch_each(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
         listed = self.listings.survey(list(paths))
