@@ -83,6 +83,8 @@ class BaseStore(OpenTarget):
         self._read_only = read_only
         self._owns_backend = owns_backend
         self._open: set[Transaction] = set()
+        #: What the storage was opened with, so that a filesystem can open it in another process.
+        self._origin: tuple[Target, StoreOptions] | None = parent._origin if parent else None
         self._closed = False
         self._pid = os.getpid()
         #: This store and those it was opened from. Closing any of them ends its transactions.
@@ -312,7 +314,9 @@ class BaseStore(OpenTarget):
         """The same storage and steps, for another event loop."""
         self._check()
         context = self._context.renewed()
-        return type(self)(context, read_only=self._read_only, opener=self._opener)
+        twin = type(self)(context, read_only=self._read_only, opener=self._opener)
+        twin._origin = self._origin
+        return twin
 
     def _check(self, writing: str | None = None) -> None:
         self._leave_the_parents_work()

@@ -82,6 +82,10 @@ async def open_store(
         store = Store(
             context, read_only=read_only, owns_backend=backend is not target, opener=open_store
         )
+        store._origin = (
+            target,
+            StoreOptions(storage_options=storage_options, durable=durable, lease=lease),
+        )
     finalizer = Finalizer(store.aclose, store._abandon)
     try:
         if lacking := [name for name in required if not getattr(store.capabilities, name)]:
