@@ -48,6 +48,7 @@ from saga_overlay._model.results import ABSENT, Absent, Change, FileInfo
 from saga_overlay._overlay.audience import EVERYONE, Audience, may_read, permissions_of
 from saga_overlay._runtime.blocks import block
 from saga_overlay._runtime.interrupts import io, io_regardless
+from saga_overlay._runtime.users_loop import UsersLoop
 from saga_overlay._working_copy.working_copy import WorkingCopy
 from saga_overlay.backend import LEAVES, Entry, Kind
 
@@ -99,6 +100,8 @@ class Files:
         gate.add(changes)
         self._gate = gate
         self._spilling = False
+        #: For the threads of a library that is given a filesystem.
+        self._loop = UsersLoop()
 
     async def read(self, path: PathArg) -> bytes:
         """A file's content."""

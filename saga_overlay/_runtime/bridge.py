@@ -1,4 +1,4 @@
-"""The one bridge from blocking code, or from another event loop, to an event loop of our own.
+"""The one bridge from blocking code, or from another event loop, to the loop that does the work.
 
 The work keeps the caller's context, and is under the cancellation contract: an interruption cancels
 it, waits for it to end, and is raised after that.
@@ -15,16 +15,18 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import Any, Final, Generic, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import Any, Final, Generic, ParamSpec, Protocol, Self, TypeAlias, TypeVar, cast
 
 import anyio
 
 from saga_overlay._model.errors import needs_recovery
 from saga_overlay._runtime.interrupts import Shield, loop_caller, start_in_worker
 from saga_overlay._runtime.loop_thread import LoopThread, exiting, store_closed
+from saga_overlay._runtime.users_loop import UsersLoop, stalled
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_Loop: TypeAlias = LoopThread | UsersLoop
 
 #: Each call is a task of its own, so what it sets in these is copied back to a blocking caller.
 _carried_back: Final[list[ContextVar[Any]]] = []
@@ -45,8 +47,9 @@ class Shortcut(Protocol):
 
 
 class Bridge:
-    def __init__(self, name: str) -> None:
-        self._loop = LoopThread(name)
+    def __init__(self, loop: str | UsersLoop) -> None:
+        """Given a name, it starts an event loop in a thread of that name."""
+        self._loop: _Loop = LoopThread(loop) if isinstance(loop, str) else loop
 
     def call(self, work: Callable[_P, Awaitable[_T]], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         return self.block_on(functools.partial(work, *args, **kwargs))
@@ -66,7 +69,11 @@ class Bridge:
             try:
                 if interrupt is not None:
                     job.cancel()
-                ended.wait()
+                if not self._loop.wait(ended):
+                    job.cancel()
+                    job.take()
+                    interrupt = interrupt or stalled()
+                    break
             except BaseException as error:
                 interrupt = error
         for variable, value in job.carried:
@@ -125,7 +132,7 @@ class Bridge:
 
 class _Job(Generic[_T]):
     def __init__(
-        self, loop: LoopThread, work: Callable[[], Awaitable[_T]], shortcut: Shortcut | None
+        self, loop: _Loop, work: Callable[[], Awaitable[_T]], shortcut: Shortcut | None
     ) -> None:
         self._loop = loop
         self._work = work

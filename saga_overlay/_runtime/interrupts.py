@@ -93,11 +93,17 @@ class EventLoop:
         self._asyncio = asyncio.get_running_loop() if on_asyncio() else None
         self._call = loop_caller()
 
-    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def spawn(
+        self, work: Callable[[], Coroutine[Any, Any, None]], then: Callable[[], None] = lambda: None
+    ) -> None:
         """As :func:`spawn`, from any thread. Raises :class:`RuntimeError` if the loop is closed."""
         # A callback is in no task, so it cannot tell which library runs it.
         start = _spawn_on_trio if self._asyncio is None else _spawn_on_asyncio
-        self._call(lambda: start(work, lambda: None))
+        self._call(lambda: start(work, then))
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """From any thread. Raises :class:`RuntimeError` if the loop is closed."""
+        self._call(callback)
 
     def is_running(self) -> bool:
         return self._asyncio is None or self._asyncio.is_running()

@@ -93,6 +93,9 @@ class LoopThread:
                 raise store_closed()
             self._loop.call_soon_threadsafe(begin)
 
+    def wait(self, ended: threading.Event) -> bool:
+        return ended.wait()
+
     def call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # It is closed, so nothing runs on it.
             self._loop.call_soon_threadsafe(callback)
