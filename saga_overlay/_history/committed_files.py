@@ -158,6 +158,21 @@ class CommittedFiles(Readable):
                     return io.BufferedReader(Joined(path, file, seen.size, (), lambda _: file))
         raise Again(f"{path!r} keeps changing")
 
+    def open_ranged(self, path: str) -> tuple[Entry, BinaryIO] | None:
+        """Only for a file that no undecided transaction has changed."""
+        if (found := self.store.open_ranged(path)) is None:
+            return None
+        with contextlib.ExitStack() as opened:
+            opened.enter_context(found[1])
+            if (directories := _unchecked.get()) is not None:
+                directories.add(path.rpartition("/")[0])
+            elif _entries_before([path], self._undecided.originals([path], _parents([path]))) or (
+                self.store.inspect([path], digest=False)[path].version != found[0].version
+            ):
+                return None
+            opened.pop_all()
+        return found
+
     def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
         """It holds them in memory until they are checked, so it is for small files."""
         if _unchecked.get() is not None:

@@ -481,6 +481,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _reader(self, path: str) -> Reader:
         opened: list[BinaryIO] = []
         try:
+            # A look that is repeated opens the file again.
             self._scope().look(lambda looks: looks.open(path, opened.append))
             return Reader(path, opened.pop())
         finally:

@@ -64,7 +64,7 @@ class Looks:
             require_file(given, entry.kind)
         if entry.kind is not Kind.FILE or not entry.version or path in self._changes.staged.files:
             return None
-        return await self._changes.base.look([path], lambda: self._store.modified_at(path))
+        return await self._changes.base.look([path], lambda: self._store.modified(path))
 
     async def listing(
         self, given: str, *, deep: bool, detail: bool, through: tuple[str, ...] = ()
@@ -160,8 +160,6 @@ class Looks:
             info["islink"] = True
         if entry.kind is Kind.FILE and (token := entry.version or entry.sha256):
             info["token"] = token  # Or checksum() and ukey() would miss a change of content.
-        if entry.kind is Kind.FILE and (time := self._store.modified(entry)) is not None:
-            info["mtime"] = time / 1e6
         return info
 
 

@@ -15,7 +15,6 @@ from saga_overlay._api.base_store import WAIT
 from saga_overlay._api.gate import savepoints
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.retries import Retries
-from saga_overlay._changes.base import Base
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import CHUNK, Sink, chunks
 from saga_overlay._model.errors import (
@@ -27,7 +26,6 @@ from saga_overlay._model.errors import (
 from saga_overlay._private import heads
 from saga_overlay._runtime.bridge import Bridge
 from saga_overlay._runtime.interrupts import as_saga_error
-from saga_overlay._runtime.monitor import Monitor
 from saga_overlay.backend import Backend, temporary_file
 from saga_overlay.fsspec._edits import Edits
 from saga_overlay.fsspec._files import Content
@@ -124,7 +122,7 @@ class OnStore:
 
         async def look() -> _T:
             store._check()
-            base, context = Base(store._files, Monitor("")), store._context
+            base, context = store._committed_base(self.wait_timeout), store._context
             changes = ChangeSet(base, follows=context.follow_links)
             try:
                 return await work(Looks(changes, store._backend, validated=False))

@@ -20,6 +20,7 @@ from saga_overlay import sync
 from saga_overlay.fsspec import SagaFileSystem
 from saga_overlay.testing import Fault, FaultyBackend
 from saga_overlay_backends.local import LocalBackend
+from tests.support.processes import crash
 from tests.support.storages import CONDITIONAL, on
 from tests.support.tiers import SEED, amount
 from tests.support.trees import Disk, plant, planted
@@ -139,6 +140,26 @@ def test_a_block_is_rolled_back_when_it_fails_after_its_files_are_in_place(disk)
         with pytest.raises(so.StorageError), fs.transaction:
             fs.pipe({"1": b"new", "2": b"new", "3": b"new"})
     assert disk.files() == old
+
+
+@pytest.mark.variants(quick=1, slow=1)
+@pytest.mark.parametrize("writer", ["running", "killed"])
+def test_outside_a_transaction_it_shows_only_what_is_committed(place, writer):
+    def change(tx):
+        tx.write("d/large", LARGE[::-1])
+        tx.append("d/log", b"more")
+        tx.write("d/new", b"")
+
+    place.fill(old := {"d/large": LARGE, "d/log": b"log"})
+    with place.open() as store, store.transaction() as tx:
+        if writer == "killed":
+            crash(place.target, change, **place.options)
+        else:
+            change(tx)
+            tx.publish()
+        fs = SagaFileSystem(store)
+        assert (fs.cat_file("d/large", 0, 9), fs.cat_file("d/log", -2)) == (LARGE[:9], b"og")
+        assert (fs.ls("d", detail=False), fs.size("d/log"), fs.cat("d/*")) == ([*old], 3, old)
 
 
 def test_fsspecs_other_ways_to_begin_and_end(disk):
@@ -387,11 +408,12 @@ def test_no_copy_is_more_readable_than_its_original(disk, over):
 
 def test_the_time_of_a_file_on_disk(disk):
     disk.fill({"a": b""})
-    os.utime(disk.root / "a", (0, 1000))
     with filesystem(disk.root) as fs:
-        assert fs.modified("a").timestamp() == fs.info("a")["mtime"] == 1000
+        stored = fs.modified("a")
+        assert stored.timestamp() == pytest.approx((disk.root / "a").stat().st_mtime, abs=0.1)
+        assert fs.modified("a") == stored
         fs.touch("a")
-        assert datetime.now(UTC) - fs.modified("a") < timedelta(minutes=1)
+        assert stored < fs.modified("a") <= datetime.now(UTC)
 
 
 @pytest.mark.variants(slow=1)

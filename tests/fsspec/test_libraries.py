@@ -73,8 +73,7 @@ def test_a_dataset_is_whole_after_a_kill(place, name, moment):
         command = [sys.executable, "-m", "tests.fsspec.libraries", *words]
         assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
         assert (place.files() == before) == (moment == "staged")
-        with store.transaction() as tx:
-            assert library.read(SagaFileSystem(tx)) == OLD
+        assert library.read(SagaFileSystem(store)) == OLD
         store.recover()
     assert place.files() == before
 

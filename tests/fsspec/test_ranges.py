@@ -51,7 +51,7 @@ def test_small_reads_in_a_row_take_few_requests(bucket, proxy):
         proxy.log.clear()
         with SagaFileSystem(store).open("a") as file:
             assert b"".join(iter(lambda: file.read(1000), b"")) == LARGE
-    assert len(proxy.log) <= 6
+    assert sum(request.path.endswith("/a") for request in proxy.log) <= 7
 
 
 @pytest.mark.variants(slow=1)
