@@ -82,13 +82,7 @@ class Draft(BaseStore):
         chosen = check_paths(paths)
 
         async def work(tx: Transaction) -> Transaction:
-            selection = await self._select(tx, chosen, discarding=False)
-            application = Application(tx._changes, selection, force=force)
-            # So that what a rival has published, and may yet take back, is no conflict.
-            await tx._coordinator.locks.reserve(
-                {tx._branch: application.footprint()}, briefly=False
-            )
-            await application.stage(tx._gate.check)
+            await self._stage(tx, chosen, force=force)
             return tx
 
         tx = await self._run(work, wait_timeout, label, undoable or force, on_event)
@@ -144,6 +138,13 @@ class Draft(BaseStore):
                 if error.reason is ConflictReason.BUSY and waited >= wait_timeout:
                     raise
                 await anyio.sleep(attempts.pause_after(error))
+
+    async def _stage(self, tx: Transaction, paths: Sequence[str] | None, *, force: bool) -> None:
+        selection = await self._select(tx, paths, discarding=False)
+        application = Application(tx._changes, selection, force=force)
+        # So that what a rival has published, and may yet take back, is no conflict.
+        await tx._coordinator.locks.reserve({tx._branch: application.footprint()}, briefly=False)
+        await application.stage(tx._gate.check)
 
     async def _select(
         self, tx: Transaction, paths: Sequence[str] | None, *, discarding: bool
