@@ -138,4 +138,4 @@ def test_the_workflow_on_two_workers_and_a_bucket(bucket, tmp_path):
             stack.callback(stack.enter_context(subprocess.Popen(command, env=env)).kill)
         subprocess.run([*program, "start", run], env=env, check=True, timeout=400)
     assert is_whole(bucket.files(), tmp_path / "db", run=run)
-    assert bucket.leftovers() == []
+    assert [name.rpartition("/")[0] for name in bucket.leftovers()] == ["private/keys"]

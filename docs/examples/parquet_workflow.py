@@ -31,7 +31,6 @@ class Outputs:
 
     @activity.defn
     async def partition(self, ref: temporal.TransactionRef, run: str, number: int) -> dict:
-        # Activities take turns in run(), so the slow work comes before it.
         table = await asyncio.to_thread(parquet_job.compute, number)
         return await self.files.run(
             ref, lambda tx: parquet_job.write_partition(tx, run, number, table)

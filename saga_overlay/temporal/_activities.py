@@ -1,15 +1,16 @@
-"""The worker's side. Each activity resumes the transaction for one turn, and detaches it again.
+"""The worker's side. Each activity changes the workflow's draft in a transaction of its own.
 
-A turn that fails or dies is undone alone, and one that finishes is journaled under the activity's
-name. So however often Temporal runs an activity, its changes are made once.
+That has the activity's name for its key. So however often Temporal runs an activity, its changes
+are made once.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
 import json
+import math
+import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
@@ -20,19 +21,22 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 import saga_overlay as so
-from saga_overlay._api.checks import check_ttl
+from saga_overlay._api.checks import check_transaction_options, check_ttl
 from saga_overlay._api.targets import directory_of
+from saga_overlay._private.entries import digest_of
 from saga_overlay._recovery import artifacts
-from saga_overlay._recovery.callbacks import to_json
 from saga_overlay._runtime.interrupts import io
+from saga_overlay._runtime.monitor import logger
+from saga_overlay.temporal import _drafts as drafts
+from saga_overlay.temporal import _heartbeats as heartbeats
 from saga_overlay.temporal import _messages as messages
 from saga_overlay.temporal._failures import failure_among, failure_of
 from saga_overlay.temporal._messages import TransactionRef
 
 _T = TypeVar("_T")
 
-#: Seconds between heartbeats, at most. Temporal's SDK thins them out.
-_HEARTBEAT: Final = 1.0
+#: A worker looks for idle transactions at most this often, in seconds, unless a ``ttl`` is shorter.
+_SWEEP: Final = 60.0
 
 _inside = ContextVar("inside", default=False)
 
@@ -42,7 +46,7 @@ class SagaActivities:
     """The stores of one worker, by the names that workflows use for them.
 
     ``source_options`` are the storage options for overlay sources at URLs. ``wait_timeout`` bounds
-    one attempt's wait for its turn, and for another transaction's files.
+    each wait for another activity's or another transaction's files.
     """
 
     def __init__(
@@ -57,9 +61,11 @@ class SagaActivities:
         self._stores = dict(stores)
         self._source_options = source_options
         self._wait_timeout = wait_timeout
-        self._queues = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        #: When it last looked for idle transactions in each store.
+        self._swept: dict[str, float] = {}
         #: The keys that each running attempt has used.
         self._keys: dict[int, set[str]] = {}
+        heartbeats.watch()
 
     @property
     def activities(self) -> list[Callable[..., Any]]:
@@ -75,38 +81,31 @@ class SagaActivities:
         *,
         key: str = "",
     ) -> _T:
-        """In an activity: return ``await fn(tx)``, and publish its changes, exactly once.
+        """In an activity: return ``await fn(tx)``, and add its changes to the draft, exactly once.
 
         The result goes through JSON. If an earlier attempt has finished, ``fn`` is not called and
         that attempt's result is returned. Several calls in one activity need a ``key`` each.
         """
         if not activity.in_activity():
-            raise so.InvalidInputError("run() is for a Temporal activity; use store.resume() here")
-        async with self._attempt(staged=True):
-            ref = _checked(ref)
-            name, ttl = self._name(key), check_ttl(ref.ttl)
+            raise so.InvalidInputError("run() is for a Temporal activity; use a draft's run() here")
+        async with self._attempt():
+            drafted, name = self._drafted(_checked(ref)), self._name(key)
             if _inside.get():
                 raise so.InvalidInputError(
                     "run() was called inside run(); use the tx that you have"
                 )
-            async with self._turn(ref) as tx:
-                detachments = tx._branch.log.detachments
-                work = dict(each.record.work for each in detachments if each.record.work)
-                if (result := work.get(name)) is None:
-                    tx._lent = True
-                    result = to_json(await _call(fn, tx), "the result of run()")
-                await tx._detach(ttl, None if name in work else (name, result))
-        value: _T = json.loads(result)
-        return value
+            return await drafted.run(lambda tx: _call(fn, tx), name)
 
     @activity.defn(name=messages.BEGIN)
     async def _begin(self, request: messages.Begin) -> TransactionRef:
-        """An attempt whose reply is lost leaves an empty transaction, which expires."""
-        async with self._attempt(staged=False):
-            store = self._store(request.store_name)
-            async with store.transaction(label=request.label, undoable=request.undoable) as tx:
-                id = await tx.detach(ttl=request.ttl)
         info = activity.info()
+        async with self._attempt():
+            store, ttl = self._store(request.store_name), check_ttl(request.ttl)
+            check_transaction_options(request.label, self._wait_timeout, None)
+            await self._sweep(request.store_name, ttl)
+            # The workflow's id is there for whoever lists the store's drafts.
+            name = f"{info.workflow_id!s:.200} {digest_of(self._name(''))}"
+            id = await drafts.begin(store, name, ttl)
         return TransactionRef(
             store_name=request.store_name,
             id=id,
@@ -134,72 +133,57 @@ class SagaActivities:
 
     @activity.defn(name=messages.COMMIT)
     async def _commit(self, ref: TransactionRef, request: messages.Commit) -> Any:
-        async with self._attempt(staged=False):
-            ref = _checked(ref)
+        async with self._attempt():
+            drafted = self._drafted(ref := _checked(ref))
             step = None if request.step is None else self._step(ref, request.step)
             try:
-                async with self._turn(ref) as tx:
-                    return None if step is None else await tx.commit_with(step, request.args)
-            except so.SagaError as error:
-                if getattr(error, "outcome", None) != "committed":
-                    raise
+                return await drafted.commit(
+                    step, request.args, label=request.label, undoable=request.undoable
+                )
+            except so.SagaError:
+                raise
             except Exception as error:
-                # The step has failed and everything is rolled back, so nothing is left to retry.
+                # The step has failed without landing, and the workflow is to hear of that.
                 failure = artifacts.describe(error, step=request.step)
                 raise ApplicationError(
                     failure.message, type=failure.type, non_retryable=True
                 ) from None
-        return None
 
     @activity.defn(name=messages.ROLLBACK)
     async def _rollback(self, ref: TransactionRef) -> str:
         """Returns the outcome, which is ``committed`` if it comes too late."""
-        async with self._attempt(staged=False):
+        async with self._attempt():
             try:
-                async with self._turn(ref, abort=True) as tx:
-                    await tx.rollback()
-            except so.TransactionClosedError as error:
-                if error.outcome is None:
-                    raise
-                return error.outcome
-        return "rolled-back"
+                return await self._drafted(ref).roll_back()
+            except drafts.CompensationError as error:
+                raise ApplicationError(
+                    str(error), type="CompensationError", non_retryable=True
+                ) from None
 
     @contextlib.asynccontextmanager
-    async def _attempt(self, *, staged: bool) -> AsyncIterator[None]:
+    async def _attempt(self) -> AsyncIterator[None]:
         """Sends heartbeats, and tells Temporal which of the library's errors are worth a retry."""
-        timeout = activity.info().heartbeat_timeout
-        pause = min(timeout.total_seconds() / 4, _HEARTBEAT) if timeout else _HEARTBEAT
-
-        async def beat() -> None:
-            while True:
-                activity.heartbeat(*activity.info().heartbeat_details)
-                await asyncio.sleep(pause)
-
-        beating = asyncio.create_task(beat())
         try:
-            yield
+            with heartbeats.beating():
+                yield
         except so.SagaError as error:
-            raise failure_of(error, staged=staged) from None
+            raise failure_of(error) from None
         except ExceptionGroup as group:
-            if (failure := failure_among(group, staged=staged)) is None:
+            if (failure := failure_among(group)) is None:
                 raise
             raise failure from None
-        finally:
-            beating.cancel()
 
-    @contextlib.asynccontextmanager
-    async def _turn(
-        self, ref: TransactionRef, *, abort: bool = False
-    ) -> AsyncIterator[so.Transaction]:
-        """This worker's activities queue in memory, so that only one of them polls the storage."""
-        store = self._store(ref.store_name)
-        async with (
-            self._queues.setdefault(ref.id, asyncio.Lock()),
-            store._resume(
-                ref.id, self._wait_timeout, None, revocable=not abort, patient=True, abort=abort
-            ) as tx,
-        ):
-            yield tx
+    async def _sweep(self, name: str, ttl: float) -> None:
+        """A workflow that was terminated has left its draft, and only a later one can remove it."""
+        if (now := time.monotonic()) - self._swept.get(name, -math.inf) >= min(ttl, _SWEEP):
+            self._swept[name] = now
+            try:
+                await drafts.expire_idle(self._store(name), self._wait_timeout)
+            except so.SagaError as error:
+                logger.warning("cannot look for idle transactions in %r: %s", name, error)
+
+    def _drafted(self, ref: TransactionRef) -> drafts.Drafted:
+        return drafts.Drafted(self._store(ref.store_name), ref.id, self._wait_timeout)
 
     def _name(self, key: str) -> str:
         """The same in every attempt. A second use would be taken for a retry, and skipped."""
@@ -234,7 +218,7 @@ def _checked(ref: object) -> TransactionRef:
     except msgspec.ValidationError as error:
         raise so.InvalidInputError(f"the first argument must be tx.ref: {error}") from None
     if info.workflow_id == checked.workflow_id and info.workflow_run_id != checked.run_id:
-        # After a reset the workflow has forgotten activities whose changes the store still has.
+        # After a reset the workflow has forgotten activities whose changes the draft still has.
         raise so.InvalidInputError(
             f"transaction {checked.id} belongs to an earlier run of this workflow; "
             "reset it to before the transaction began"

@@ -25,7 +25,7 @@ class TransactionRef:
     #: The workflow that began it.
     workflow_id: str | None = None
     run_id: str | None = None
-    #: Seconds for which it waits for its next activity.
+    #: Seconds after its last activity from which it may be rolled back.
     ttl: float
 
 
@@ -67,3 +67,5 @@ class Commit:
     #: The name of the step for ``commit_with``.
     step: str | None = None
     args: Any = None
+    label: str | None = None
+    undoable: bool = False

@@ -39,7 +39,7 @@ async def transaction(
     """A block of a workflow that commits if it ends normally, and rolls back if it does not.
 
     ``store`` is a name that the workers know. If no activity touches the transaction for ``ttl``
-    it expires. ``activity_options``, such as ``task_queue``, are for the ready activities.
+    it may expire. ``activity_options``, such as ``task_queue``, are for the ready activities.
     """
     if not isinstance(store, str) or "://" in store:
         raise _refusal("store must be the name that the workers have for it, not a URL")
@@ -49,13 +49,13 @@ async def transaction(
         raise _refusal(str(error)) from None
     calls = _Calls({**_TIMEOUTS, **activity_options})
     ref = await calls.finish(calls.start(messages.BEGIN, begin, result_type=TransactionRef))
-    tx = WorkflowTransaction(calls, ref)
+    tx = WorkflowTransaction(calls, ref, begin)
     try:
         if calls.cancelled:
             raise asyncio.CancelledError
         yield tx
         if not tx.committed:
-            await tx._commit(messages.Commit())
+            await tx._commit(None, None)
     except (Exception, asyncio.CancelledError):
         await tx._roll_back()
         raise
@@ -73,7 +73,8 @@ async def transaction(
 class WorkflowTransaction:
     """A workflow's view of its transaction. Get one from ``transaction()``."""
 
-    def __init__(self, calls: _Calls, ref: TransactionRef) -> None:
+    def __init__(self, calls: _Calls, ref: TransactionRef, begin: messages.Begin) -> None:
+        self._begin = begin
         self._calls = calls
         self._ref = ref
         self._compensations: list[Callable[[], asyncio.Task[Any]]] = []
@@ -141,12 +142,13 @@ class WorkflowTransaction:
     async def commit_with(self, step: so.Step | str, args: Any = None, /) -> Any:
         """End on a step that the workers have registered. The files stay only if it landed."""
         name = step.name if isinstance(step, so.Step) else step
-        return await self._commit(messages.Commit(step=name, args=args))
+        return await self._commit(name, args)
 
-    async def _commit(self, request: messages.Commit) -> Any:
+    async def _commit(self, step: str | None, args: Any) -> Any:
         if self._outcome is not None:
             raise _refusal(f"transaction {self._ref.id} has ended", "TransactionClosedError")
-        calls, self._outcome = self._calls, "unknown"
+        calls, begin, self._outcome = self._calls, self._begin, "unknown"
+        request = messages.Commit(step=step, args=args, label=begin.label, undoable=begin.undoable)
         try:
             result = await calls.finish(calls.start(messages.COMMIT, self._ref, request))
         except ActivityError:
@@ -163,7 +165,11 @@ class WorkflowTransaction:
             calls = self._calls
             self._outcome = await calls.finish(calls.start(messages.ROLLBACK, self._ref))
         except ActivityError as error:
-            if not (isinstance(cause := error.cause, ApplicationError) and cause.details):
+            if not isinstance(cause := error.cause, ApplicationError):
+                raise
+            if cause.type == "CompensationError":
+                self._outcome = "rolled-back"
+            if not cause.details:
                 raise
             if cause.details[0]["transaction_state"] == "rollback-incomplete":
                 self._outcome = "rollback-incomplete"

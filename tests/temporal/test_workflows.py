@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import io
 import json
 import re
 import secrets
@@ -61,6 +62,10 @@ class Cluster:
     def reset(self):
         for name in self.bucket.files():
             self.bucket.remove(name)
+        with self.bucket.open() as store:
+            store.gc(older_than=0)
+            for draft in store.drafts():
+                draft.drop()
         for path in self.folder.iterdir():
             path.unlink()
         self.bucket.fill(OLD)
@@ -80,8 +85,18 @@ class Cluster:
     async def run(self, *script, **options):
         return await (await self.start(*script, **options)).result()
 
+    async def spring(self, handle, traps):
+        """Set traps while the workflow waits, and let it go on."""
+        await until(lambda: handle.query("is_waiting"))
+        fill(self.folder, dict.fromkeys(traps, b""))
+        await handle.signal("release")
+
     def is_as_it_was(self):
-        return (self.bucket.files(), self.bucket.state("open/")) == (OLD, [])
+        return (self.bucket.files(), self.leftovers()) == (OLD, [])
+
+    def leftovers(self):
+        """A transaction that has ended leaves the key that has its outcome."""
+        return [name for name in self.bucket.leftovers() if not name.startswith("private/keys/")]
 
 
 @pytest.fixture(scope="module")
@@ -116,15 +131,24 @@ async def failure(result):
 
 @pytest.mark.asyncio
 async def test_activities_on_two_workers_commit_together_and_leave_no_secret(cluster, tmp_path):
-    lines = [str(n) for n in range(8)]
+    lines, meeting = ["0", "1", "2"], [["meet", "x", "y"], ["meet", "y", "x"]]
     source = str(fill(tmp_path, {"extra": CONTENT}))
-    script = [*CHANGES, ["together", *([n] for n in lines)], ["apply_overlay", source]]
-    handle = await cluster.start(*script, ["commit_with", "send"], label="job")
-    assert (await handle.result())[-1] == "receipt"
+    together = ["together", *meeting, *(["append", n] for n in lines)]
+    script = [*CHANGES, together, ["apply_overlay", source], ["book", "7"], ["wait"]]
+    handle = await cluster.start(*script, ["commit_with", "send"], label="job", undoable=True)
+    await until(lambda: handle.query("is_waiting"))
+    assert cluster.bucket.files() == OLD
+    await handle.signal("release")
+    assert (await handle.result())[-2:] == ["ticket-7", "receipt"]
     files = cluster.bucket.files()
     assert sorted(files.pop("log").decode().split()) == [*lines, "a", "start"]
-    assert files == {"moved": b"o", "extra": CONTENT} | {f"out/{n}": CONTENT for n in [*lines, "a"]}
-    assert cluster.bucket.leftovers() == []
+    written = ["extra", "x", "y", *(f"out/{n}" for n in [*lines, "a"])]
+    assert files == {"moved": b"o"} | dict.fromkeys(written, CONTENT)
+    with cluster.bucket.open() as store:
+        [commit] = store.history()
+        store.gc(keep_last=0)
+    assert commit.label == "job" and not (cluster.folder / "released").exists()
+    assert cluster.leftovers() == []
     history = (await handle.fetch_history()).to_json()
     payloads = b"".join(map(base64.b64decode, re.findall(r'"data": "([^"]*)"', history)))
     assert b'"lake"' in payloads
@@ -132,24 +156,54 @@ async def test_activities_on_two_workers_commit_together_and_leave_no_secret(clu
         assert secret not in payloads + history.encode()
 
 
+@pytest.mark.variants(slow=1)
+@pytest.mark.parametrize(
+    "traps",
+    [
+        ["die-after-publish", "die-before-replying", "fail-after-publishing"],
+        pytest.param(["die-after-batch", "die-after-decide"], marks=pytest.mark.campaign),
+        pytest.param(["fail-after-publishing", "die-after-revert"], marks=pytest.mark.campaign),
+    ],
+    ids="+".join,
+)
 @pytest.mark.asyncio
-async def test_workers_killed_in_the_middle_of_activities_give_each_append_once(cluster):
+async def test_workers_killed_in_the_middle_of_activities_give_each_append_once(cluster, traps):
     """Each trap springs in the first activity that comes to it, or in that one's next attempt."""
     handle = await cluster.start(["append", "a"], ["wait"], ["append", "b"], ["append", "c"])
-    await until(lambda: handle.query("is_waiting"))
-    traps = ["batch", "publish", "revert", "detached", "decide"]
-    for name in [
-        *(f"die-after-{n}" for n in traps),
-        "die-before-replying",
-        "fail-after-publishing",
-    ]:
-        (cluster.folder / name).touch()
-    await handle.signal("release")
+    await cluster.spring(handle, traps)
     assert await handle.result() == [8, 10, 12]
     assert cluster.bucket.read("log") == b"start\na\nb\nc\n"
     assert [path.name for path in cluster.folder.iterdir()] == ["workers"]
-    assert (cluster.deaths, cluster.bucket.state("open/")) == (6, [])
-    assert len(set((cluster.folder / "workers").read_text().split())) > 1
+    assert cluster.deaths == sum(name.startswith("die") for name in traps)
+    assert cluster.leftovers() == []
+
+
+@pytest.mark.campaign
+@pytest.mark.asyncio
+async def test_a_library_in_activities_that_are_killed_gives_each_row_once(cluster):
+    import pyarrow.parquet as pq
+
+    handle = await cluster.start(["wait"], ["together", *(["table", n] for n in range(6))])
+    await cluster.spring(handle, ["die-after-publish", "die-after-decide"])
+    await handle.result()
+    parts = [data for path, data in cluster.bucket.files().items() if path.startswith("table/")]
+    ids = [n for data in parts for n in pq.read_table(io.BytesIO(data))["id"].to_pylist()]
+    assert (sorted(ids), cluster.deaths) == ([*range(60)], 2)
+
+
+@pytest.mark.variants(slow=0)
+@pytest.mark.parametrize("trap", ["die-after-publish", "die-after-decide"])
+@pytest.mark.parametrize("last", [[], [["fail"]]], ids=["commit", "rollback"])
+@pytest.mark.asyncio
+async def test_a_worker_killed_as_it_ends_the_transaction(cluster, last, trap):
+    handle = await cluster.start(["append", "a"], ["wait"], *last)
+    await cluster.spring(handle, [trap])
+    if last:
+        assert (await failure(handle.result())).message == "the workflow's own"
+    else:
+        await handle.result()
+    assert cluster.bucket.read("log") == b"start\n" + (b"" if last else b"a\n")
+    assert (cluster.deaths, cluster.leftovers()) == (1, [])
 
 
 @pytest.mark.asyncio
@@ -178,12 +232,7 @@ async def test_a_failed_workflow_leaves_the_bucket_as_it_was(cluster, last, kind
     script = [["on_rollback", "first"], CHANGES[0], ["on_rollback", "second"], last]
     assert (await failure(cluster.run(*script))).type == kind
     assert cluster.is_as_it_was()
-    names, sizes = zip(
-        *map(str.split, (cluster.folder / "compensated").read_text().splitlines()), strict=True
-    )
-    assert names == ("second", "first")
-    # The files go last, unless only the store could tell that the commit had failed.
-    assert (sizes == ("6", "6")) == (last[0] == "commit_with")
+    assert (cluster.folder / "compensated").read_text().split() == ["second", "first"]
 
 
 @pytest.mark.variants(slow=1)
@@ -191,9 +240,10 @@ async def test_a_failed_workflow_leaves_the_bucket_as_it_was(cluster, last, kind
 @pytest.mark.asyncio
 async def test_a_cancelled_workflow_leaves_the_bucket_as_it_was(cluster, last):
     handle = await cluster.start(*CHANGES, [last])
-    hanging = last == "hang"
     await until(
-        lambda: "hanging" in cluster.bucket.names() if hanging else handle.query("is_waiting")
+        (cluster.folder / "hanging").exists
+        if last == "hang"
+        else lambda: handle.query("is_waiting")
     )
     await handle.cancel()
     assert isinstance(await failure(handle.result()), CancelledError)
@@ -202,30 +252,53 @@ async def test_a_cancelled_workflow_leaves_the_bucket_as_it_was(cluster, last):
 
 @pytest.mark.asyncio
 async def test_a_cancellation_during_the_commit_is_too_late_and_the_workflow_completes(cluster):
-    (hold := cluster.folder / "hold-decide").touch()
-    handle = await cluster.start(["on_rollback", "never"], ["append", "a"])
+    handle = await cluster.start(["on_rollback", "never"], ["append", "a"], ["wait"])
+    await cluster.spring(handle, ["hold-decide"])
     await until((cluster.folder / "held").exists)
     await handle.cancel()
     await asyncio.sleep(0.5)
-    hold.unlink()
+    (cluster.folder / "hold-decide").unlink()
     assert await handle.result() == [8]
     assert cluster.bucket.read("log") == b"start\na\n"
     assert not (cluster.folder / "compensated").exists()
 
 
+@pytest.mark.variants(slow=1)
+@pytest.mark.parametrize("files", [1, pytest.param(1200, marks=pytest.mark.campaign)])
 @pytest.mark.asyncio
-async def test_a_failed_rollback_is_not_retried_and_carries_the_artifact(cluster):
-    handle = await cluster.start(*CHANGES, ["wait"], ["fail"])
-    await until(lambda: handle.query("is_waiting"))
-    cluster.bucket.fill({"log": b"theirs"})
-    await handle.signal("release")
+async def test_a_failed_rollback_is_not_retried_and_carries_the_artifact(cluster, tmp_path, files):
+    """Someone replaces the files just after the commit has put them in place."""
+    names = [f"{'long' * 60}/{'long' * 60}/{n}" for n in range(files)]
+    source = str(fill(tmp_path, dict.fromkeys(names, b"ours")))
+    cluster.bucket.fill(dict.fromkeys(names, b"old"))
+    handle = await cluster.start(["apply_overlay", source], ["wait"])
+    await cluster.spring(handle, ["hold-publish"])
+    await until((cluster.folder / "held").exists)
+    cluster.bucket.fill(dict.fromkeys(names, b"theirs"))
+    (cluster.folder / "hold-publish").unlink()
     error = await failure(handle.result())
     assert (error.type, error.non_retryable) == ("RollbackError", True)
     [artifact] = error.details
-    assert artifact == json.loads(cluster.bucket.read_kept(artifact["location"]))
-    assert [backup["target"] for backup in artifact["backups"]] == ["log"]
+    stored = json.loads(text := cluster.bucket.read_kept(artifact["location"]))
+    assert sorted(backup["target"] for backup in stored["backups"]) == sorted(names)
+    if files == 1:
+        assert artifact == stored
+    else:
+        assert len(text) > 2 << 20 and artifact["command"] == stored["command"]
+        assert 0 < len(artifact["backups"]) == files - artifact["omitted"]["backups"]
     assert cli_json("recover", artifact["location"], "--restore", *cluster.bucket.flags())["kept"]
-    assert cluster.is_as_it_was()
+    assert cluster.bucket.files() == OLD | dict.fromkeys(names, b"old")
+
+
+@pytest.mark.asyncio
+async def test_a_file_that_changes_meanwhile_fails_the_commit_and_steps_are_compensated(cluster):
+    handle = await cluster.start(["book", "1"], ["delete", "stale"], ["book", "2"], ["wait"])
+    await until(lambda: handle.query("is_waiting"))
+    cluster.bucket.fill({"stale": b"theirs"})
+    await handle.signal("release")
+    assert (await failure(handle.result())).type == "ConflictError"
+    assert (cluster.bucket.files(), cluster.leftovers()) == (OLD | {"stale": b"theirs"}, [])
+    assert (cluster.folder / "released").read_text().split() == ["ticket-2", "ticket-1"]
 
 
 @pytest.mark.asyncio
@@ -248,22 +321,30 @@ async def test_a_reset_into_the_transaction_rolls_it_back(cluster):
     assert cluster.is_as_it_was()
 
 
+@pytest.mark.variants(slow=1)
+@pytest.mark.parametrize("broken", [["on_rollback", "broken"], ["book", "stuck"]], ids="-".join)
 @pytest.mark.asyncio
-async def test_a_failed_compensation_is_reported_and_the_rest_are_run(cluster):
-    script = [["on_rollback", "first"], ["on_rollback", "broken"], CHANGES[0], ["fail"]]
+async def test_a_failed_compensation_is_reported_and_the_rest_are_run(cluster, broken):
+    script = [["on_rollback", "first"], ["book", "1"], broken, CHANGES[0], ["fail"]]
     assert (await failure(cluster.run(*script))).type == "CompensationError"
-    assert (cluster.folder / "compensated").exists() and cluster.is_as_it_was()
+    assert (cluster.folder / "compensated").exists() and (cluster.folder / "released").exists()
+    assert cluster.bucket.files() == OLD
 
 
 @pytest.mark.asyncio
-async def test_heartbeats_keep_a_slow_turn_alive_and_an_idle_transaction_expires(cluster):
-    slow, idle = await cluster.start(["slow"]), await cluster.start(CHANGES[0], ["wait"], ttl=4)
-    await until(lambda: idle.query("is_waiting"))
-    await asyncio.sleep(4)
-    await idle.signal("release")
-    assert "expired" in (await failure(idle.result())).message
-    assert await slow.result() == [1]
-    assert cluster.is_as_it_was()
+async def test_heartbeats_keep_a_slow_activity_alive_and_keep_its_own_details(cluster):
+    assert await cluster.run(["slow"]) == [[3, "before", "inside"]]
+
+
+@pytest.mark.campaign
+@pytest.mark.asyncio
+async def test_a_later_workflow_rolls_back_one_that_was_terminated(cluster):
+    handle = await cluster.start(["book", "1"], CHANGES[0], ["wait"], ttl=1)
+    await until(lambda: handle.query("is_waiting"))
+    await handle.terminate()
+    await asyncio.sleep(1)
+    await cluster.run(ttl=1)
+    assert cluster.is_as_it_was() and (cluster.folder / "released").exists()
 
 
 @pytest.mark.asyncio

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from temporalio import activity, workflow
+from temporalio.activity import heartbeat
 from temporalio.client import Client
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
@@ -21,6 +22,7 @@ with workflow.unsafe.imports_passed_through():
     import saga_overlay as so
     from saga_overlay import temporal
     from saga_overlay.backend import OpenOptions
+    from saga_overlay.fsspec import SagaFileSystem
     from saga_overlay.testing import FaultyBackend
     from saga_overlay_backends.fsspec import open_backend
     from tests.support.processes import die
@@ -62,7 +64,7 @@ class Scripted:
                     self.waiting = True
                     await workflow.wait_condition(lambda: self.released)
                 elif verb == "together":
-                    results += await asyncio.gather(*(call("append", *one) for one in args))
+                    results += await asyncio.gather(*(call(*one) for one in args))
                 elif verb == "on_rollback":
                     tx.on_rollback("compensate", *args)
                 elif hasattr(tx, verb):
@@ -115,14 +117,63 @@ async def serve(address, queue, target, options, folder):
         async def change(tx):
             await tx.write("hanging", CONTENT)
             await tx.publish()
+            (folder / "hanging").touch()
             await asyncio.Event().wait()
 
         await files.run(ref, change)
 
     @activity.defn
-    async def slow(ref: temporal.TransactionRef) -> int:
-        await files.run(ref, lambda tx: asyncio.sleep(5))
-        return activity.info().attempt
+    async def slow(ref: temporal.TransactionRef) -> list:
+        """Its first attempt outlasts the heartbeat timeout inside run(), and then fails."""
+
+        async def change(tx):
+            await asyncio.sleep(1)
+            heartbeat("inside")
+            await asyncio.sleep(3)
+
+        if (info := activity.info()).attempt > 2:
+            return [
+                info.attempt,
+                *(folder / "details").read_text().split(),
+                *info.heartbeat_details,
+            ]
+        (folder / "details").write_text(" ".join(info.heartbeat_details))
+        heartbeat("before")
+        await files.run(ref, change if info.attempt == 2 else fail_slowly)
+        raise RuntimeError("once more")
+
+    async def fail_slowly(tx):
+        await asyncio.sleep(1)
+        raise RuntimeError("once")
+
+    @activity.defn
+    async def meet(ref: temporal.TransactionRef, name: str, other: str) -> None:
+        """It ends only if another activity is inside run() at the same time."""
+
+        async def change(tx):
+            await asyncio.to_thread(SagaFileSystem(tx).pipe_file, name, CONTENT)
+            (folder / f"met-{name}").touch()
+            while not (folder / f"met-{other}").exists():
+                await asyncio.sleep(0.02)
+
+        await files.run(ref, change)
+
+    @activity.defn
+    async def table(ref: temporal.TransactionRef, part: int) -> None:
+        """pyarrow gives the files new names in each attempt."""
+
+        def write(fs):
+            import pyarrow as pa
+            import pyarrow.parquet as pq
+
+            rows = pa.table({"id": range(10 * part, 10 * part + 10), "odd": [0, 1] * 5})
+            pq.write_to_dataset(rows, "table", ["odd"], filesystem=fs)
+
+        await files.run(ref, lambda tx: asyncio.to_thread(write, SagaFileSystem(tx)))
+
+    @activity.defn
+    async def book(ref: temporal.TransactionRef, seat: str) -> str:
+        return await files.run(ref, lambda tx: tx.step(steps[1], seat))
 
     @activity.defn
     async def misuse(ref: temporal.TransactionRef, how: str) -> None:
@@ -146,7 +197,7 @@ async def serve(address, queue, target, options, folder):
         if name == "broken":
             raise ApplicationError("cannot", non_retryable=True)
         with open(folder / "compensated", "a") as file:
-            print(name, len(await store.read("log")), file=file)
+            print(name, file=file)
 
     def send(context):
         if context.args == "fail":
@@ -156,15 +207,32 @@ async def serve(address, queue, target, options, folder):
             die()
         return "receipt"
 
+    def release(context):
+        if context.args == "stuck":
+            raise OSError("no refunds")
+        with open(folder / "released", "a") as file:
+            print(context.result, file=file)
+
     backend = open_backend(target, OpenOptions(storage_options=json.loads(options), lease=1.5))
     steps = [so.Step("send", send, landed=lambda _: (folder / "sent").exists())]
+    steps.append(so.Step("book", lambda context: f"ticket-{context.args}", compensate=release))
     async with so.open_store(FaultyBackend(backend, hook), steps=steps) as store:
         files = temporal.SagaActivities({"lake": store})
         await Worker(
             await Client.connect(address),
             task_queue=queue,
             workflows=[Scripted],
-            activities=[*files.activities, append, hang, slow, misuse, compensate],
+            activities=[
+                *files.activities,
+                append,
+                hang,
+                slow,
+                meet,
+                table,
+                book,
+                misuse,
+                compensate,
+            ],
             # Every task replays the workflow, and none waits for a dead worker's cache.
             max_cached_workflows=0,
             max_heartbeat_throttle_interval=timedelta(seconds=0.3),
