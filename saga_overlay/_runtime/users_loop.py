@@ -42,7 +42,7 @@ class UsersLoop:
 
     def __init__(self) -> None:
         self._loop = EventLoop()
-        self._thread, self._pid = threading.current_thread(), os.getpid()
+        self._thread, self._pid = threading.get_ident(), os.getpid()
         #: A caller has given up, and the loop has not turned since. So the next need not wait.
         self._is_stalled = False
 
@@ -50,10 +50,8 @@ class UsersLoop:
         return os.getpid() == self._pid and self._loop.is_running() and not sys.is_finalizing()
 
     def may_wait_in_finalizer(self) -> bool:
-        thread = threading.current_thread()
-        return self.is_alive() and not (
-            thread is self._thread or thread.name.startswith("saga-overlay")
-        )
+        is_ours = threading.current_thread().name.startswith("saga-overlay")
+        return self.is_alive() and not is_ours and threading.get_ident() != self._thread
 
     def check_caller(self) -> None:
         if os.getpid() != self._pid:
@@ -62,7 +60,7 @@ class UsersLoop:
             raise exiting()
         if not self._loop.is_running():
             raise _ended()
-        if threading.current_thread() is self._thread:
+        if threading.get_ident() == self._thread:
             raise InvalidInputError(
                 f"a blocking call on the transaction's event loop would wait for itself; {_ADVICE}"
             )
