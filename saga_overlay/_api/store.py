@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import (
     AsyncIterator,
@@ -305,22 +304,12 @@ class Store(BaseStore):
 
     @block
     async def _resume(
-        self,
-        id: str,
-        wait_timeout: float,
-        on_event: OnEvent,
-        *,
-        revocable: bool = False,
-        patient: bool = False,
-        abort: bool = False,
+        self, id: str, wait_timeout: float, on_event: OnEvent
     ) -> AsyncIterator[Transaction]:
         self._check_store("resume a transaction")
         check_transaction_options(None, wait_timeout, on_event)
         coordinator = Coordinator(self._context, wait_timeout, on_event, check_id(id))
-        start = functools.partial(
-            coordinator.resume, revocable=revocable, patient=patient, abort=abort
-        )
-        async with self._block(coordinator, start) as tx:
+        async with self._block(coordinator, coordinator.resume) as tx:
             yield tx
 
     @block

@@ -138,14 +138,13 @@ class Transaction(OverlayFiles):
         Its files stay claimed. If ``ttl`` seconds pass first, recovery rolls it back.
         """
         self._refuse_if_lent("detach")
-        return await self._detach(check_ttl(ttl), None)
+        seconds = check_ttl(ttl)
 
-    async def _detach(self, ttl: float, work: tuple[str, str] | None) -> str:
         async def detach() -> None:
             if self._participants:
                 raise _not_both()
             self._stop_taking_changes()
-            await self._coordinator.detach(ttl, work)
+            await self._coordinator.detach(seconds)
 
         self._refuse_if_keyed("detach")
         if self._branch.context.draft is not None:

@@ -91,11 +91,11 @@ class Branch:
         """What to claim in order to read and write these of its files."""
         return paths
 
-    def resume(self, session: Session, journal: Journal, log: BranchLog, turn: Resumed) -> None:
+    def resume(self, session: Session, journal: Journal, log: BranchLog) -> None:
         """Become the owner of a detached transaction that has just been adopted."""
         with self.lock:
             self._journal_bytes = sum(len(data) + _RECORD_OVERHEAD for data in journal.records)
-            session.log(self._encode(turn))
+            session.log(self._encode(turn := Resumed()))
             log.add(turn)
             if session.has_zombie or session.grace():
                 # An owner that only seemed dead may have logged more until that record stood.

@@ -25,7 +25,6 @@ from saga_overlay._model.errors import (
     InDoubtError,
     RecoveryRequiredError,
     RollbackError,
-    SagaError,
     TransactionClosedError,
 )
 from saga_overlay._model.results import Commit, Failure, OnEvent, Phase, Recovery
@@ -33,7 +32,7 @@ from saga_overlay._model.steps import Step, StepContext
 from saga_overlay._protocol import lifecycle
 from saga_overlay._protocol.lifecycle import Move, State
 from saga_overlay._protocol.log import StepRun
-from saga_overlay._protocol.records import Resumed, StepCompleted, StepStarted
+from saga_overlay._protocol.records import StepCompleted, StepStarted
 from saga_overlay._recovery import artifacts, callbacks
 from saga_overlay._recovery.addresses import address_of
 from saga_overlay._recovery.callbacks import to_json
@@ -77,8 +76,6 @@ class Coordinator:
         self._state = State.ACTIVE
         #: The first error that ended it.
         self._cause: BaseException | None = None
-        #: It was resumed for a turn whose failure undoes that turn alone.
-        self._revocable = False
         #: The joined stores that have left their outcome to the lead.
         self._voted: list[Branch] = []
         #: That of the latest step or resolver.
@@ -173,10 +170,6 @@ class Coordinator:
 
         def ask() -> None:
             self._verify(everything=True)
-            if self._revocable:
-                # A verdict of this turn must never meet a journal that has forgotten the step.
-                self._revocable = False
-                self.lead.append(Resumed())
             self.lead.append(record)
             self._decide(Move.SEND_ASK)
 
@@ -190,7 +183,7 @@ class Coordinator:
         await self.resolve(None, Shield())
         return result
 
-    async def detach(self, ttl: float, work: tuple[str, str] | None) -> None:
+    async def detach(self, ttl: float) -> None:
         """Publish, log all that the next owner needs, and let go."""
         self.close()
         lead = self.lead
@@ -198,7 +191,7 @@ class Coordinator:
         def journal() -> None:
             lead.verify_this_turn()
             lead.ensure_claim()
-            lead.append(resuming.record_of(lead, ttl, self.label, self.undoable, work))
+            lead.append(resuming.record_of(lead, ttl, self.label, self.undoable))
 
         await self._publish_and(journal)
         self._move(Move.DETACH)
@@ -208,10 +201,9 @@ class Coordinator:
             self.locks.release()
             self.monitor.emit(Phase.DETACHED)
 
-    async def resume(self, *, revocable: bool, patient: bool, abort: bool) -> None:
+    async def resume(self) -> None:
         """Become the owner of the detached transaction that has this id."""
-        self._revocable, turn = revocable, Resumed(revocable=revocable)
-        await resuming.resume(self.lead, turn, self.locks.timeout, patient=patient, abort=abort)
+        await resuming.resume(self.lead, self.locks.timeout)
         record = self.lead.log.detachments[-1].record
         self.label, self.undoable = record.label, record.undoable
         self.locks.skip_the_queue()
@@ -348,19 +340,13 @@ class Coordinator:
             await shield.io(lambda: list(map(Branch.halt, branches)), at=at if in_store else "")
             state, lead_decides = self._state, self.lead.session is not None
             self._move(Move.RESOLVE)
-            rewinding = self._revocable and state is State.CLOSED
             if any(branch.session for branch in branches):
                 try:
-                    if not rewinding:
-                        outcome = await self._resolver(state, cause, shield).run()
+                    outcome = await self._resolver(state, cause, shield).run()
                 finally:
                     await shield.io(close, at=at)
         finally:
             self.locks.release()
-        if rewinding:
-            # If this fails, whoever resumes it next tries again, and reports what is wrong.
-            with contextlib.suppress(SagaError):
-                await shield.task(lambda: self.lead.context.recoverer.clear(self.id))
         if not lead_decides:
             return dataclasses.replace(outcome, committed=state is State.COMMITTING)
         return outcome

@@ -23,7 +23,7 @@ from saga_overlay._protocol import records
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.lifecycle import Fate
 from saga_overlay._protocol.log import BranchLog
-from saga_overlay._protocol.records import Detached, Resumed
+from saga_overlay._protocol.records import Detached
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.branch_resolver import release
 from saga_overlay._runtime.interrupts import io, look
@@ -36,9 +36,7 @@ _ENDINGS = {
 }
 
 
-def record_of(
-    lead: Branch, ttl: float, label: str | None, undoable: bool, work: tuple[str, str] | None
-) -> Detached:
+def record_of(lead: Branch, ttl: float, label: str | None, undoable: bool) -> Detached:
     """All that the next owner needs."""
     reads, (digest, skipped, unchanged) = lead.changes.reads, lead.changes.overlay
     return Detached(
@@ -50,38 +48,32 @@ def record_of(
         seen=dict(reads.entries),
         listed={p: sorted(found[None]) for p, found in reads.listings.items() if None in found},
         versions=dict(reads.versions),
-        work=work,
     )
 
 
-async def resume(
-    lead: Branch, turn: Resumed, timeout: float, *, patient: bool, abort: bool
-) -> None:
-    """Become the owner, or raise. Only if ``patient`` does it wait for another resumer.
-
-    A caller that means to ``abort`` has no use for undoing a failed turn first.
-    """
+async def resume(lead: Branch, timeout: float) -> None:
+    """Become the owner, or raise. It does not wait for another resumer."""
     id, recoverer, monitor = lead.id, lead.context.recoverer, lead.base.monitor
     began, at = anyio.current_time(), recoverer.backend.location
-    while not await io(lambda: _adopt(lead, turn), at=at):
+    while not await io(lambda: _adopt(lead), at=at):
         claimant = await look(lambda: journals.claimant(recoverer.backend, id), at=at)
         if claimant is None:
             raise await look(lambda: _ended(recoverer.backend, id), at=at)
         held = claimant.live
-        if claimant.heartbeat and not patient:
+        if claimant.heartbeat:
             held = any(found.live for found in await recoverer.watch([claimant], monitor.on_event))
-        elif not held and await recoverer.clear(id, blocked=monitor, abort=abort, resuming=True):
+        elif not held and await recoverer.clear(id, blocked=monitor, resuming=True):
             await look(lambda: _refuse_if_stuck(recoverer.backend, id), at=at)
             continue
         # Someone who only looks at a transaction can keep it from being adopted for a moment.
-        patience = timeout if patient or not held else 0.05
+        patience = 0.05 if held else timeout
         if (waited := anyio.current_time() - began) >= patience and (held or waited > 1):
             paths = Footprint.of(claimant).paths
             raise ConflictError(ConflictReason.BUSY, paths, f"{id} is held by someone else")
         await anyio.sleep(min(0.01 + waited / 4, 0.5) * random.uniform(0.5, 1))
 
 
-def _adopt(lead: Branch, turn: Resumed) -> bool:
+def _adopt(lead: Branch) -> bool:
     if (session := lead.backend.adopt(lead.id)) is None:
         return False
     try:
@@ -92,7 +84,7 @@ def _adopt(lead: Branch, turn: Resumed) -> bool:
         if journals.fate(journal, log) is not Fate.WAIT:
             return False
         _check_steps(lead, log)
-        lead.resume(session, journal, log, turn)
+        lead.resume(session, journal, log)
     finally:
         if lead.session is not session:
             release(session)

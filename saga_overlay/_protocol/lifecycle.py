@@ -136,8 +136,6 @@ class Fate(enum.Enum):
     SETTLE = enum.auto()
     #: It is detached, and waits to be resumed.
     WAIT = enum.auto()
-    #: A revocable turn failed, and is to be undone.
-    REWIND = enum.auto()
     EXPIRE = enum.auto()
 
 
@@ -146,7 +144,7 @@ def fate(verdicts: Sequence[Verdict], log: BranchLog, now: int) -> Fate:
         return Fate.SETTLE
     if now >= log.detachments[-1].record.expires:
         return Fate.EXPIRE
-    return Fate.WAIT if log.resumed is None else Fate.REWIND
+    return Fate.WAIT
 
 
 def outcome(verdicts: Sequence[Verdict]) -> Verdict:

@@ -38,8 +38,6 @@ class Detachment:
     """Where a transaction stood when it was detached."""
 
     record: Detached
-    turn: int
-    done: int
     operations: int
 
 
@@ -91,9 +89,7 @@ class BranchLog:
                     self._do(item)
                 self.undone += operations[len(self.operations) :]
             case Detached():
-                self.detachments.append(
-                    Detachment(record, self.turn, len(self.done), len(self.operations))
-                )
+                self.detachments.append(Detachment(record, len(self.operations)))
                 self.resumed = None
             case Resumed():
                 self.turn, self.resumed = self.turn + 1, record
@@ -117,7 +113,7 @@ class BranchLog:
     @property
     def resumable(self) -> bool:
         """Whether it could be taken up again, were its holder to stop without a verdict."""
-        return bool(self.detachments) and (self.resumed is None or self.resumed.revocable)
+        return bool(self.detachments) and self.resumed is None
 
     def public(self) -> list[Operation]:
         """The operations on the user's files."""
@@ -144,14 +140,14 @@ class BranchLog:
         operations = self.by_path[operation.path]
         return operations[: operations.index(operation)]
 
-    def to_undo(self, kept: int = 0) -> list[tuple[int, Batch | StepRun]]:
-        """What has a compensation that is still to run, oldest first, but for ``kept`` things.
+    def to_undo(self) -> list[tuple[int, Batch | StepRun]]:
+        """What has a compensation that is still to run, oldest first.
 
         Each has a rank, by which those of several stores fall into the order they were done in.
         """
         ranked: list[tuple[int, Batch | StepRun]] = []
         steps = 0
-        for item in self.done[kept:]:
+        for item in self.done:
             if isinstance(item, Batch):
                 ranked.append((2 * max(steps, item.after), item))
                 continue

@@ -138,19 +138,16 @@ class Detached(_Versioned, frozen=True, kw_only=True, tag="detached"):
     listed: dict[str, list[str]] = {}
     #: The versions of the files that it has read only parts of.
     versions: dict[str, str] = {}
-    #: The name of this turn's work, and its result as JSON text, so that it is not done twice.
-    work: tuple[str, str] | None = None
 
 
 class Resumed(_Versioned, frozen=True, kw_only=True, tag="resumed"):
-    """Begins a turn. If that is ``revocable``, its failure undoes the turn and nothing more."""
+    """Begins a turn. If its owner dies before the next detach, everything is rolled back."""
 
-    revocable: bool = False
     expired: bool = False
 
 
 class Rewound(_Versioned, frozen=True, kw_only=True, tag="rewound"):
-    """A revocable turn is undone, and the transaction is as it was last detached."""
+    """Only format 1 has it: one turn is undone, and the transaction is as it was last detached."""
 
 
 class Ending(_Versioned, frozen=True, kw_only=True):

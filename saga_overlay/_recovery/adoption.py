@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from saga_overlay._model.errors import JournalError, StorageError
+from saga_overlay._model.errors import JournalError
 from saga_overlay._model.results import Failure, Phase, Resolve
 from saga_overlay._protocol import lifecycle, records
 from saga_overlay._protocol.lifecycle import Fate
@@ -52,8 +52,6 @@ class Adoption:
     explicit: bool = False
     named: bool = False
     resolve: Resolve | None = None
-    #: Roll it back even if it could be resumed.
-    abort: bool = False
     #: If false, it only frees the files, and leaves the cleanup to a later recovery.
     tidying: bool = True
 
@@ -99,14 +97,6 @@ class Adoption:
             return None
         if self.blocked is not None:
             self.blocked.emit(Phase.RECOVERING, subject=self.id)
-        turn = await self._shield.io(lambda: self._failed_turn(session), at=self._at)
-        if turn is not None and await self._resolver(turn).rewind():
-            if not turn.failures:
-                return Outcome(committed=None)
-            # What only a person can mend ends the whole transaction. The rest is tried again.
-            if not artifacts.is_contested(turn.failures):
-                why = f"a failed turn of {self.id} is not undone yet: {turn.failures[0].message}"
-                return Outcome(committed=None, leftover=StorageError(why))
         if (resolver := await self._shield.io(lambda: self._gather(session), at=self._at)) is None:
             return None
         return await resolver.run()
@@ -133,7 +123,7 @@ class Adoption:
 
     def _fate(self, journal: Journal, log: BranchLog) -> Fate:
         due = journals.fate(journal, log)
-        overruled = self.abort or self._order == "restore"
+        overruled = self._order == "restore"
         return Fate.SETTLE if overruled and due is not Fate.EXPIRE else due
 
     def _read(self, backend: Backend) -> tuple[Journal, BranchLog]:
@@ -141,17 +131,6 @@ class Adoption:
         if journal.copied and not self.explicit:
             raise journals.CopiedError
         return journal, log
-
-    def _failed_turn(self, session: Session) -> BranchResolver | None:
-        backend = self.home.backend
-        if self._fate(*self._read(backend)) is not Fate.REWIND:
-            return None
-        # An owner that only seemed dead may have logged more until this record stood.
-        session.log(records.encode(Resumed(revocable=True)))
-        journal, log = self._read(backend)
-        if journal.verdicts:
-            return None
-        return BranchResolver(id=self.id, backend=backend, session=session, log=log)
 
     def _branch(self, backend: Backend, session: Session) -> BranchResolver:
         journal, log = self._read(backend)

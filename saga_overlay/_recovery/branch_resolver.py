@@ -131,12 +131,6 @@ class BranchResolver:
         self._unsettled += unsettled
         self._blocked.update(operation.path for operation in unsettled)
 
-    def forget(self, *, kept: int, turn: int) -> None:
-        """Write off what has been compensated, and free the paths claimed from ``turn`` on."""
-        if len(self.log.done) > kept:
-            self.append(Undone(kept=kept))
-        self._disclaim(turn, self.log.undone)
-
     def clean_up(self) -> None:
         """Delete what a settled transaction no longer needs. A failure is only a warning."""
         id, log, committed = self.id, self.log, self.verdict is Verdict.COMMIT
@@ -165,9 +159,11 @@ class BranchResolver:
             turns = (claim.turn for claim in journals.claims(self.backend, self.id))
             self.log.turn = max([self.log.turn, *turns])
             if self.verdict is Verdict.COMMIT:
-                self._disclaim(0, self.log.operations)
+                self._disclaim(self.log.operations)
             else:
-                self.forget(kept=0, turn=0)
+                if self.log.done:
+                    self.append(Undone(kept=0))
+                self._disclaim(self.log.undone)
 
     def backups(self) -> list[Backup]:
         """Where the versions of each unsettled file are."""
@@ -185,8 +181,8 @@ class BranchResolver:
         except Exception as error:
             logger.warning("gc will have to remove what a draft has left: %s", redact(str(error)))
 
-    def _disclaim(self, turn: int, operations: Sequence[Operation]) -> None:
-        claim = Claim(reads=[], writes=[], turn=self.log.turn, drops=turn)
+    def _disclaim(self, operations: Sequence[Operation]) -> None:
+        claim = Claim(reads=[], writes=[], turn=self.log.turn, drops=0)
         self.session.disclaim(records.encode(claim), operations)
 
     @contextlib.contextmanager

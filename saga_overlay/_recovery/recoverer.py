@@ -172,18 +172,15 @@ class Recoverer(OpenStore):
         peers: Sequence[Recoverer] = (),
         blocked: Monitor | None = None,
         *,
-        abort: bool = False,
         resuming: bool = False,
     ) -> bool:
         """Settle a dead transaction that is in another's way.
 
-        False if someone else is at it, or if it is detached and not to ``abort``. ``blocked``
-        is the monitor of the transaction that ran into it. Unless ``resuming``, that one needs
-        only the files, so a failed cleanup does not stop it.
+        False if someone else is at it, or if it is detached. ``blocked`` is the monitor of the
+        transaction that ran into it. Unless ``resuming``, that one needs only the files, so a
+        failed cleanup does not stop it.
         """
-        adoption = functools.partial(
-            Adoption, id=id, home=self, peers=peers, monitor=Monitor(id), abort=abort
-        )
+        adoption = functools.partial(Adoption, id=id, home=self, peers=peers, monitor=Monitor(id))
         if (outcome := await adoption(blocked=blocked).run()) is None:
             return False
         if outcome.untidy and blocked is not None and not resuming:

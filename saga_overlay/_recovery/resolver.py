@@ -17,7 +17,7 @@ import anyio
 
 from saga_overlay._model.results import Failure, Kept, Phase, Recovery
 from saga_overlay._protocol.log import StepRun
-from saga_overlay._protocol.records import Batch, Resumed, Rewound, StepCompensated
+from saga_overlay._protocol.records import Batch, Resumed, StepCompensated
 from saga_overlay._recovery import artifacts, branch_resolver, callbacks
 from saga_overlay._recovery.addresses import addresses_in
 from saga_overlay._recovery.branch_resolver import BranchResolver
@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 class Outcome:
     """How a transaction ended. With a ``recovery`` it has not, in one store at least."""
 
-    #: ``None`` if it is not known here, or if the transaction is detached again.
+    #: ``None`` if it is not known here.
     committed: bool | None = False
     #: It had no journal, so there was only litter to remove.
     swept: bool = False
@@ -87,29 +87,6 @@ class Resolver:
             await self._io(lead, lead.clean_up if self.tidying and not asked else lead.free)
         return await self._report()
 
-    async def rewind(self) -> bool:
-        """Undo what was done since the transaction was last detached, and leave it so again.
-
-        False if the turn turns out to have a verdict or to have ended, and so nothing was tried.
-        """
-        lead = self.lead
-        assert lead is not None
-        last = lead.log.detachments[-1]
-
-        def write_off() -> None:
-            lead.forget(kept=last.done, turn=last.turn + 1)
-            lead.append(Rewound())
-
-        # A rewind writes no abort, so a commit that the turn has sent could still land.
-        await self._wait_for_late_writes(lead)
-        journal = await self._io(lead, lambda: lead.backend.journal(self.id))
-        if journal.verdicts or not journal.records:
-            return False
-        await self._compensate([lead], kept=last.done)
-        if not lead.failures:
-            await self._io(lead, write_off)
-        return True
-
     async def _io(self, branch: BranchResolver, work: Callable[[], _T]) -> _T:
         def locked() -> _T:
             with branch.lock:
@@ -153,8 +130,8 @@ class Resolver:
             raise LookupError(f"step {name!r}: landed returned None, not true or false")
         return bool(answer)
 
-    async def _compensate(self, aborted: Sequence[BranchResolver], kept: int = 0) -> None:
-        ranked = [(branch, *each) for branch in aborted for each in branch.log.to_undo(kept)]
+    async def _compensate(self, aborted: Sequence[BranchResolver]) -> None:
+        ranked = [(branch, *each) for branch in aborted for each in branch.log.to_undo()]
         ranked.sort(key=lambda each: each[1])
         names = {item.started.name for _, _, item in ranked if isinstance(item, StepRun)}
         if unknown := [n for n in names if not getattr(self.registry.get(n), "compensate", None)]:

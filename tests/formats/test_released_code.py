@@ -1,6 +1,7 @@
 """The code that wrote format 1 meets a store of today's. It is taken from this repository."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -27,9 +28,9 @@ def released(tmp_path_factory):
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
 
-    def run(*words):
+    def run(*words, program=("-m", "saga_overlay")):
         path = {"PYTHONPATH": os.pathsep.join([str(folder), str(folder / "backends")])}
-        command = [sys.executable, "-m", "saga_overlay", *map(str, words)]
+        command = [sys.executable, *program, *map(str, words)]
         return subprocess.run(
             command, cwd=folder, env=os.environ | path, capture_output=True, text=True
         )
@@ -82,3 +83,45 @@ def test_its_cleaning_leaves_drafts_keys_and_history_alone(released, place):
         assert released(*words, place.target, *place.flags).returncode == 0
     assert released("undo", place.target, "--id", id, *place.flags).returncode != 0
     check_all_is_there(place, id)
+
+
+#: What an activity of that release did: one turn finishes, one fails, and the last may be killed.
+TURNS = """
+import asyncio, contextlib, json, os, sys
+import saga_overlay as so
+
+async def main(target, options, last):
+    async with so.open_store(target, **json.loads(options)) as store:
+        async with store.transaction() as tx:
+            print(id := await tx.detach(ttl=600), flush=True)
+        for turn in ["finished", "failed", *["killed"] * (last == "killed")]:
+            with contextlib.suppress(KeyError):
+                async with store._resume(id, 60, None, revocable=True, patient=True) as tx:
+                    await tx.append("log", turn)
+                    await tx.write(turn, "")
+                    await tx.publish()
+                    if turn == "killed":
+                        os.kill(os.getpid(), 9)
+                    await tx._detach(600, ({"finished": turn}[turn], "null"))
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.mark.variants(slow=2)
+@pytest.mark.parametrize("last", ["failed", "killed"])
+def test_the_revocable_turns_of_its_workflows_are_settled(released, place, last):
+    place.fill(OLD)
+    done = released(place.target, json.dumps(place.options), last, program=("-c", TURNS))
+    assert done.returncode == (-9 if last == "killed" else 0), done.stderr
+    id = done.stdout.strip()
+    with place.open() as store:
+        if last == "killed":
+            assert "killed" in place.files()
+            assert (store.recover().rolled_back, place.files()) == ((id,), OLD)
+        else:
+            assert store.recover().rolled_back == ()
+            with store.resume(id):
+                pass
+            assert place.files() == OLD | {"log": b"one\nfinished", "finished": b""}
+        assert store.pending() == []

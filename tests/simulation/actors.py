@@ -106,17 +106,13 @@ class Actor:
         self.process.check()
         attempt.told, attempt.ended = [(self.process.name, True)], self.world.now
 
-    async def resume(self, *calls, revocable=False):
-        """A revocable turn is how the Temporal integration resumes. It has no public call."""
+    async def resume(self, *calls):
         store, attempt, scripts = await self.store("A"), self.ledger.detached, []
-        if revocable:
-            block = store._resume(attempt.id, self._patience, None, revocable=True, patient=True)
-        else:
-            block = store.resume(attempt.id, wait_timeout=self._patience)
+        block = store.resume(attempt.id, wait_timeout=self._patience)
         try:
             with _ending(scripts):
                 async with block as tx:
-                    scripts.append(Script(self, tx, "A", attempt, Turn(revocable=revocable)))
+                    scripts.append(Script(self, tx, "A", attempt, Turn()))
                     await scripts[-1].run(calls)
         except (so.TransactionClosedError, so.NotFoundError) as error:
             self.process.check()

@@ -119,7 +119,7 @@ def _accounts(attempt, ledger):
         # An action that ran after a recoverer's compensation has only its owner to undo it.
         if told[-1:] == ["reserve"] and not (process.dead and "release" in told):
             yield f"the effect of {key}", True
-    calls = [call for turn in attempt.turns if not turn.revocable for call in turn.calls]
+    calls = [call for turn in attempt.turns for call in turn.calls]
     last = {path: verb for verb, path, _ in calls if verb in _CHANGES}
     written = {path[0] for path, verb in last.items() if verb != "delete" and attempt.undoable}
     for store in sorted(written | {store for store, id in ledger.history if id == attempt.id}):
@@ -137,8 +137,6 @@ def _ways_to_commit(attempt):
             yield [turn]
         if turn.asks == "detach":
             yield from ([turn, *way] for way in ways(rest))
-        if turn.revocable and not turn.detached:
-            yield from ways(rest)
 
     return ways(attempt.turns)
 

@@ -10,8 +10,6 @@ class Turn:
 
     #: Each is a verb, a path, and what was read or written.
     calls: list = field(default_factory=list)
-    #: Its failure undoes this turn alone.
-    revocable: bool = False
     #: ``"commit"`` or ``"detach"``, once it has made all its calls.
     asks: str | None = None
     #: Its detach returned.

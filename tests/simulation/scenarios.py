@@ -211,8 +211,7 @@ class _Generator:
 
     def detached(self, alone):
         """A transaction that detaches, and those who race to resume it."""
-        # A revocable turn does not take back a write that slipped out after its successor left.
-        revocable, turns = self.chance(0.35) and not alone, self.pick({1: 3, 2: 1})
+        turns = self.pick({1: 3, 2: 1})
 
         def detach():
             return "detach", 0.01 + self.leases(2) if self.chance(0.2) else 200
@@ -222,10 +221,10 @@ class _Generator:
         for turn in range(1, turns + 1):
             for _ in range(1 if alone else self.pick({1: 1, 2: 2})):
                 ending = [detach()] if turn < turns else self.ending()
-                calls, cue = (*self.calls(steps=not revocable), *ending), f"detach {turn}"
+                calls, cue = (*self.calls(), *ending), f"detach {turn}"
                 start = self.leases(self.random.choice([0.05, 3]))
                 name = f"resumer{len(jobs)}"
-                jobs.append(Job(name, "resume", start, calls, {"revocable": revocable}, cue))
+                jobs.append(Job(name, "resume", start, calls, {}, cue))
         return jobs
 
     def calls(self, *, steps=True):

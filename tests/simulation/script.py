@@ -33,8 +33,7 @@ class Script:
         committed = self._tx.result is not None
         # A cancellation may come too late to stop a detach.
         detached = turn.detached or (turn.asks == "detach" and not isinstance(error, Exception))
-        still_open = detached or (turn.revocable and not committed)
-        if actor.process.dead or still_open or isinstance(error, so.InDoubtError):
+        if actor.process.dead or detached or isinstance(error, so.InDoubtError):
             return
         actor.say(f"ends {attempt.id}; committed: {committed}")
         attempt.told.append((f"its owner {actor.process.name}", committed))

@@ -51,24 +51,6 @@ CASES = {
         Fault("owner", "^DELETE .*record-0", "403"),
         dialect="gcs",
     ),
-    "the commit of a revocable turn arrives while that turn is undone": case(
-        [
-            owner(WRITE, ("detach", 200)),
-            Job("resumer", "resume", 0, (("write", "A/b", b"b"),), {"revocable": True}, "detach 1"),
-            recoverer(),
-        ],
-        Fault("resumer", "^PUT .*round-", "delay", 1.8),
-        Fault("resumer", "^PUT .*round-", "kill"),
-    ),
-    "a revocable turn commits and cleans up while its recoverer waits": case(
-        [
-            owner(WRITE, ("detach", 200)),
-            Job("resumer", "resume", 0, (("write", "A/b", b"b"),), {"revocable": True}, "detach 1"),
-            recoverer(),
-        ],
-        Fault("resumer", "^PUT .*round-", "delay", 1.7),
-        Fault("resumer", "^PUT .*round-", "freeze", 1.6),
-    ),
     "a first record and a renewal arrive after the recovery": case(
         [
             owner(WRITE),
