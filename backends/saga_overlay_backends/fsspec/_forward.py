@@ -64,6 +64,8 @@ class Forward:
         self._origins: dict[str, Saved | None] = {}
         #: The files that this batch moves, each with its backup.
         self._leaving: dict[str, tuple[Seen, Saved]] = {}
+        #: Of the files that this batch's private entries stand for, those that a listing lacks.
+        self._absent: set[str] = set()
         self._made: set[str] = set()
         self._directories: set[str] = set()
         #: The operation that the latest request published, if it was alone.
@@ -78,6 +80,9 @@ class Forward:
         leaving = [item.operation for item in batch if item.operation.before.moved]
         saved = self._remote.each(lambda operation: self._save(operation, tick), leaving)
         self._leaving = {op.path: pair for op, pair in zip(leaving, saved, strict=True)}
+        originals = [*{path for item in batch for path in item.copy_of}]
+        listed = self._judge.reader.listings.survey(originals)
+        self._absent = {path for path, stat in listed.items() if stat is None}
         prepared = self._remote.each(lambda item: self._prepare(item, number, tick), batch)
         self.remember(prepared)
         return prepared
@@ -259,7 +264,7 @@ class Forward:
         """A private entry is as closed as the files whose content it holds, as a backup is."""
         copies = []
         for path in item.copy_of:
-            file = self._attributes_of(path)
+            file = PLAIN if path in self._absent else self._attributes_of(path)
             if self._remote.driver.directories:
                 mode = (0o644 if file.mode is None else file.mode) & (
                     0o700 if item.restricts else -1
