@@ -7,10 +7,9 @@ import errno
 import functools
 import io
 import os
+import posixpath
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, BinaryIO, Final, Self, TypeVar, Unpack, final
 
@@ -22,15 +21,15 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.utils import stringify_path
 
 from saga_overlay._api.checks import check_transaction_options
-from saga_overlay._api.gate import leave
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.targets import StoreOptions
 from saga_overlay._changes.refusals import require_file
 from saga_overlay._model.errors import InvalidInputError, NotFoundError, UnsupportedError
-from saga_overlay._model.paths import ancestors, with_ancestors
+from saga_overlay._model.paths import ancestors, is_within, with_ancestors
 from saga_overlay._runtime.bridge import Bridge
 from saga_overlay.backend import Kind
 from saga_overlay.fsspec import _names as names
+from saga_overlay.fsspec._blocks import Block, Router
 from saga_overlay.fsspec._edits import file_path
 from saga_overlay.fsspec._files import Compressed, Reader, TextWriter, Writer
 from saga_overlay.fsspec._looks import Info, inside, refusal
@@ -41,46 +40,6 @@ from saga_overlay.sync._arguments import Blocking
 _T = TypeVar("_T")
 
 _TEXT_OPTIONS: Final = ("encoding", "errors", "newline")
-
-#: The blocks of ``fs.transaction`` that the running code is inside.
-_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("blocks", default=())
-
-
-class _Block:
-    """``fs.transaction``: a real transaction, or inside one a savepoint."""
-
-    def __init__(self, fs: SagaFileSystem) -> None:
-        self.fs = fs
-        #: Set while it is open.
-        self.scope: InTransaction | None = None
-        self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
-
-    def start(self) -> None:
-        if not self.fs._in_block.acquire(blocking=False):
-            raise InvalidInputError(
-                "this filesystem is in a transaction already; make another for each transaction"
-            )
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._end)
-            self.scope = stack.enter_context(self.fs._scope().block())
-            _blocks.set((*_blocks.get(), self))
-            self._stack = stack.pop_all()
-
-    def complete(self, commit: bool = True) -> None:
-        cause = None if commit else InvalidInputError("the transaction was discarded")
-        self.__exit__(cause and type(cause), cause, None)
-
-    def _end(self) -> None:
-        self.scope = None
-        leave(_blocks, self)
-        self.fs._in_block.release()
 
 
 @final
@@ -120,19 +79,15 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             target = _chained(fo, target_protocol, target_options or {})
         self._begin(_scope_of(target, wait_timeout, options), secrets.token_hex(16))
 
-    def _begin(self, scope: Scope, id: str) -> None:
+    def _begin(self, scope: Scope, id: str, made: set[str] | None = None) -> None:
         super().__init__()
-        self._own, self._id = scope, id
-        #: The directories that it was asked to make in an object store. DuckDB then lists them.
-        self._made: set[str] = set()
-        self._block, self._in_block = _Block(self), threading.Lock()
-        #: A library that is given a URL makes its own filesystem, which must join the caller's.
-        self._joined = [block for block in _blocks.get() if _is_same_place(block.fs._own, scope)]
+        self._id, self._made = id, set[str]() if made is None else made
+        self._router = Router(scope, self._made)
 
     @classmethod
-    def _over(cls, scope: Scope, id: str) -> Self:
+    def _over(cls, scope: Scope, id: str, made: set[str] | None = None) -> Self:
         fs = cls.__new__(cls)
-        fs._begin(scope, id)
+        fs._begin(scope, id, made)
         fs.storage_args, fs.storage_options = (), {}
         return fs
 
@@ -149,16 +104,16 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return self._id
 
     @property
-    def transaction(self) -> _Block:
+    def transaction(self) -> Block:
         """``with fs.transaction:`` commits all that any thread does with ``fs``, or none of it."""
-        return self._block
+        return self._router.block or Block(self._router)
 
-    def start_transaction(self) -> _Block:
-        self._block.start()
-        return self._block
+    def start_transaction(self) -> Block:
+        (block := self.transaction).start()
+        return block
 
     def end_transaction(self) -> None:
-        self._block.complete()
+        self.transaction.complete()
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -179,7 +134,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         except NotFoundError:
             if inside(name) not in self._made:
                 raise
-        return {"name": name, "size": 0, "type": "directory"}
+        return _directory(name)
 
     def exists(self, path: Any, **_: Any) -> bool:
         """Unlike fsspec's own, it never takes a failure for a missing file."""
@@ -346,7 +301,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         rpath: Any,
         lpath: Any,
         recursive: bool = False,
-        callback: Any = DEFAULT_CALLBACK,
+        callback: Any = None,
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
@@ -355,11 +310,14 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             local = fsspec.filesystem("file")._strip_protocol(local) + "/" * local.endswith("/")
         pairs = self._pairs(rpath, local, recursive, maxdepth, os.path.isdir)
         sources, targets = [old for old, _ in pairs], [new for _, new in pairs]
-        super().get(sources, targets, callback=callback, **options)
+        super().get(sources, targets, callback=callback or DEFAULT_CALLBACK, **options)
 
     def cp_file(self, path1: Any, path2: Any, **_: Any) -> None:
         source, target = self._inside(path1), self._inside(path2)
-        self._scope().edit(lambda edits: edits.copy(source, target))
+        if source in self._made and self.isdir(source):
+            self.makedirs(target, exist_ok=True)
+        else:
+            self._scope().edit(lambda edits: edits.copy(source, target))
 
     def copy(
         self,
@@ -382,7 +340,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     ) -> None:
         """Files move as themselves, and only what has moved is removed."""
 
-        def move(fs: SagaFileSystem) -> list[str]:
+        def move(fs: SagaFileSystem) -> list[tuple[str, str]]:
             found = []
             if isinstance(path2, list | tuple):
                 found = fs._pairs(path1, path2, recursive, maxdepth, fs.isdir)
@@ -393,10 +351,14 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 found = fs._moves(path1, path2, recursive, maxdepth)
             pairs = [(self._inside(old), self._inside(new)) for old, new in found]
             whole = recursive and maxdepth is None
-            fs._scope().edit(lambda edits: edits.move(pairs, whole=whole))
-            return [old for old, _ in pairs]
+            real = [(old, new) for old, new in pairs if not fs._is_only_made(old)]
+            fs._scope().edit(lambda edits: edits.move(real, whole=whole))
+            return pairs
 
-        self._forget(self._together(move))
+        pairs = self._together(move)
+        made = [new for old, new in pairs if old in self._made]
+        self._forget(old for old, _ in pairs)
+        self._made |= with_ancestors(made)
 
     def rm_file(self, path: Any) -> None:
         name = self._inside(path)
@@ -448,18 +410,11 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             raise refusal(errno.EEXIST, name)
 
     def _scope(self) -> Scope:
-        scopes = (block.scope for block in (self._block, *reversed(self._joined)))
-        return next(filter(None, scopes), self._own)
+        return self._router.scope()
 
     def _together(self, work: Callable[[SagaFileSystem], _T]) -> _T:
         """Run several calls as one change. It may be run again after a conflict."""
-
-        def run(scope: InTransaction) -> _T:
-            fs = self._over(scope, self._id)
-            fs._made = self._made
-            return work(fs)
-
-        return self._scope().together(run)
+        return self._scope().together(lambda scope: work(self._over(scope, self._id, self._made)))
 
     def _kind(self, path: Any) -> Kind:
         kind = self._stored_kind(path)
@@ -476,7 +431,12 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self._made -= {p for p in [*self._made] if not gone.isdisjoint((p, *ancestors(p)))}
 
     def _listing(self, name: str, *, deep: bool, detail: bool) -> dict[str, Info]:
-        return self._scope().look(lambda looks: looks.listing(name, deep=deep, detail=detail))
+        found = self._scope().look(lambda looks: looks.listing(name, deep=deep, detail=detail))
+        top = inside(name)
+        for path in [path for path in [*self._made] if path != top and is_within(path, top)]:
+            if "/" not in (rest := path[len(top) :].lstrip("/")) or deep:
+                found.setdefault(made := posixpath.join(name, rest), _directory(made))
+        return found
 
     def _reader(self, path: str) -> Reader:
         opened: list[BinaryIO] = []
@@ -515,7 +475,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         maxdepth: int | None,
         is_directory: Callable[[str], bool],
     ) -> list[tuple[str, str]]:
-        found = names.pairs(
+        return names.pairs(
             self,
             _text(source),
             _text(target),
@@ -523,7 +483,6 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             maxdepth=maxdepth,
             is_directory=is_directory,
         )
-        return [(old, new) for old, new in found if not self._is_only_made(old)]
 
 
 def _scope_of(target: Any, wait_timeout: float, options: StoreOptions) -> Scope:
@@ -544,10 +503,8 @@ def _chained(path: str, protocol: str | None, options: Mapping[str, Any]) -> Any
     return DirFileSystem(path, fsspec.filesystem(protocol, **options), skip_instance_cache=True)
 
 
-def _is_same_place(one: Scope, other: Scope) -> bool:
-    if isinstance(one, OnStore) and isinstance(other, OnStore):
-        return one.opened.is_same_place(other.opened)
-    return False
+def _directory(name: str) -> Info:
+    return {"name": name, "size": 0, "type": "directory"}
 
 
 def _text(path: Any) -> Any:

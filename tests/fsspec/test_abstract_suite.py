@@ -35,10 +35,6 @@ class Fixtures(abstract.AbstractFixtures):
     def fs_path(self):
         return "top"
 
-    @pytest.fixture
-    def supports_empty_directories(self, fs):
-        return fs._has_directories()
-
 
 class TestCopy(abstract.AbstractCopyTests, Fixtures):
     pass

@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import stat
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -370,6 +371,17 @@ def test_a_filesystem_ends_with_its_transaction_or_store(disk):
                 call("a")
 
 
+def test_a_filesystem_that_is_dropped_closes_the_store_that_it_opened(disk, monkeypatch):
+    closed, close = threading.Event(), LocalBackend.close
+    gc.collect()
+    monkeypatch.setattr(LocalBackend, "close", lambda self: (close(self), closed.set()))
+    with (fs := SagaFileSystem(disk.root)).transaction:
+        fs.touch("a")
+    assert not closed.is_set()
+    del fs
+    assert closed.wait(30)
+
+
 def test_links(disk):
     tree = {
         "real/f": b"f",
@@ -429,8 +441,13 @@ def test_an_object_store_keeps_no_directory_but_the_filesystem_remembers_it():
     fs = SagaFileSystem(url := f"saga-memory://{os.urandom(4).hex()}")
     fs.mkdir("a/b")
     assert (fs.isdir("a"), fs.ls("a/b"), SagaFileSystem(url).exists("a")) == (True, [], False)
-    fs.rm("a", recursive=True)
-    assert not fs.exists("a/b")
+    with pytest.raises(KeyError), fs.transaction:
+        fs.mkdir("dropped")
+        raise KeyError
+    fs.cp("a", "c", recursive=True)
+    fs.mv("a", "d", recursive=True)
+    fs.rm("c/b", recursive=True)
+    assert fs.find("", withdirs=True) == ["c", "d", "d/b"]
 
 
 @pytest.mark.variants(quick=None, slow=1)
