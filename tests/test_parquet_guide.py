@@ -139,3 +139,14 @@ def test_the_workflow_on_two_workers_and_a_bucket(bucket, tmp_path):
         subprocess.run([*program, "start", run], env=env, check=True, timeout=400)
     assert is_whole(bucket.files(), tmp_path / "db", run=run)
     assert [name.rpartition("/")[0] for name in bucket.leftovers()] == ["private/keys"]
+
+
+@pytest.mark.campaign
+def test_the_cluster_example(tmp_path):
+    pytest.importorskip("distributed", reason="install the extra test-libraries")
+    import pyarrow.parquet as pq
+
+    [code] = re.findall("```py\n(.*?)```", (EXAMPLES.parent / "pipelines.md").read_text(), re.S)
+    (tmp_path / "job.py").write_text(code)
+    subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True)
+    assert pq.read_table(tmp_path / "lake/events").num_rows == 4 * 24 * 3600
