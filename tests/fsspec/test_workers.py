@@ -24,7 +24,10 @@ TRAPS = dict.fromkeys(["prepare", "publish", "decide"], b"")
 PARTS = 8
 
 
-@pytest.mark.variants(slow=1)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "place", ["local", pytest.param("seaweedfs", marks=pytest.mark.campaign)], indirect=True
+)
 def test_a_process_pool(place, tmp_path):
     place.fill(old := {"out/stale.csv": b"-1\n"})
     traps, breaks = fill(tmp_path / "traps", TRAPS), 0

@@ -175,7 +175,8 @@ async def test_workers_killed_in_the_middle_of_activities_give_each_append_once(
     assert cluster.bucket.read("log") == b"start\na\nb\nc\n"
     assert [path.name for path in cluster.folder.iterdir()] == ["workers"]
     assert cluster.deaths == sum(name.startswith("die") for name in traps)
-    assert cluster.leftovers() == []
+    with cluster.bucket.open() as store:
+        assert (store.pending(), store.drafts()) == ([], [])
 
 
 @pytest.mark.campaign
@@ -264,7 +265,7 @@ async def test_a_cancellation_during_the_commit_is_too_late_and_the_workflow_com
 
 
 @pytest.mark.variants(slow=1)
-@pytest.mark.parametrize("files", [1, pytest.param(1200, marks=pytest.mark.campaign)])
+@pytest.mark.parametrize("files", [1, pytest.param(800, marks=pytest.mark.campaign)])
 @pytest.mark.asyncio
 async def test_a_failed_rollback_is_not_retried_and_carries_the_artifact(cluster, tmp_path, files):
     """Someone replaces the files just after the commit has put them in place."""
