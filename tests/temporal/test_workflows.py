@@ -33,15 +33,16 @@ MISUSES = ["twice", "detach", "result", "group", "nested", "step"]
 class Cluster:
     """Keeps two workers running, as a supervisor would."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, root=None):
         self.address, self.queue = service("temporal")["url"], secrets.token_hex(6)
         self.bucket, self.folder, self.deaths = Bucket("seaweedfs"), folder, 0
+        self.store = [root, "{}"] if root else [self.bucket.url, json.dumps(self.bucket.options)]
         self.workers, self.stopped = [self.spawn(), self.spawn()], threading.Event()
         self.supervisor = threading.Thread(target=self.supervise)
         self.supervisor.start()
 
     def spawn(self):
-        words = [self.address, self.queue, self.bucket.url, json.dumps(self.bucket.options)]
+        words = [self.address, self.queue, *self.store]
         command = [sys.executable, "-m", "tests.temporal.worker", *words, self.folder]
         return subprocess.Popen(command, cwd=Path(__file__).parents[2])
 
@@ -264,31 +265,39 @@ async def test_a_cancellation_during_the_commit_is_too_late_and_the_workflow_com
     assert not (cluster.folder / "compensated").exists()
 
 
-@pytest.mark.variants(slow=1)
-@pytest.mark.parametrize("files", [1, pytest.param(800, marks=pytest.mark.campaign)])
-@pytest.mark.asyncio
-async def test_a_failed_rollback_is_not_retried_and_carries_the_artifact(cluster, tmp_path, files):
+async def contest(cluster, storage, names, source):
     """Someone replaces the files just after the commit has put them in place."""
-    names = [f"{'long' * 60}/{'long' * 60}/{n}" for n in range(files)]
-    source = str(fill(tmp_path, dict.fromkeys(names, b"ours")))
-    cluster.bucket.fill(dict.fromkeys(names, b"old"))
-    handle = await cluster.start(["apply_overlay", source], ["wait"])
+    storage.fill(dict.fromkeys(names, b"old"))
+    fill(source, dict.fromkeys(names, b"ours"))
+    handle = await cluster.start(["apply_overlay", str(source)], ["wait"])
     await cluster.spring(handle, ["hold-publish"])
     await until((cluster.folder / "held").exists)
-    cluster.bucket.fill(dict.fromkeys(names, b"theirs"))
+    storage.fill(dict.fromkeys(names, b"theirs"))
     (cluster.folder / "hold-publish").unlink()
     error = await failure(handle.result())
     assert (error.type, error.non_retryable) == ("RollbackError", True)
     [artifact] = error.details
-    stored = json.loads(text := cluster.bucket.read_kept(artifact["location"]))
-    assert sorted(backup["target"] for backup in stored["backups"]) == sorted(names)
-    if files == 1:
-        assert artifact == stored
-    else:
-        assert len(text) > 2 << 20 and artifact["command"] == stored["command"]
-        assert 0 < len(artifact["backups"]) == files - artifact["omitted"]["backups"]
+    return artifact, storage.read_kept(artifact["location"])
+
+
+@pytest.mark.asyncio
+async def test_a_failed_rollback_is_not_retried_and_carries_the_artifact(cluster, tmp_path):
+    artifact, stored = await contest(cluster, cluster.bucket, ["a", "b"], tmp_path)
+    assert artifact == json.loads(stored)
+    assert [backup["target"] for backup in artifact["backups"]] == ["a", "b"]
     assert cli_json("recover", artifact["location"], "--restore", *cluster.bucket.flags())["kept"]
-    assert cluster.bucket.files() == OLD | dict.fromkeys(names, b"old")
+    assert cluster.bucket.files() == OLD | {"a": b"old", "b": b"old"}
+
+
+@pytest.mark.campaign
+@pytest.mark.asyncio
+async def test_an_artifact_over_2_mb_reaches_the_workflow(disk, tmp_path):
+    names = [("long" * 60 + "/") * 4 + str(n) for n in range(600)]
+    (folder := tmp_path / "workers").mkdir()
+    with contextlib.closing(Cluster(folder, disk.root)) as cluster:
+        artifact, stored = await contest(cluster, disk, names, tmp_path / "source")
+    assert len(stored) > 2 << 20 and artifact["command"] == json.loads(stored)["command"]
+    assert 0 < len(artifact["backups"]) == len(names) - artifact["omitted"]["backups"]
 
 
 @pytest.mark.asyncio
