@@ -76,7 +76,7 @@ async def change(handle: StoreHandle, operation: Operation) -> object:
 
 
 async def once_for(
-    operations: Sequence[Operation], result: Callable[[], object], handle: StoreHandle
+    operations: Sequence[object], result: Callable[[], object], handle: StoreHandle
 ) -> Once | None:
     """A task that starts over asks for the same changes, in the same order.
 
