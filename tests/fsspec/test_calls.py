@@ -372,9 +372,13 @@ def test_a_filesystem_ends_with_its_transaction_or_store(disk):
 
 
 def test_a_filesystem_that_is_dropped_closes_the_store_that_it_opened(disk, monkeypatch):
+    def watched(backend):
+        close(backend)
+        if backend.local_root == disk.root:
+            closed.set()
+
     closed, close = threading.Event(), LocalBackend.close
-    gc.collect()
-    monkeypatch.setattr(LocalBackend, "close", lambda self: (close(self), closed.set()))
+    monkeypatch.setattr(LocalBackend, "close", watched)
     with (fs := SagaFileSystem(disk.root)).transaction:
         fs.touch("a")
     assert not closed.is_set()
