@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -90,6 +91,9 @@ class Harvest:
         self._given |= self._items_before(entries)
         checkout.given = self._given
         self._difference = difference = checkout.difference_from(self._items_after())
+        for path, written in difference.written.items():
+            if written.mode and written.mode & (stat.S_ISUID | stat.S_ISGID):
+                self._check_runs_as_meant(path, written.origin)
         gone, links = self._staging.gone(difference), self._staging.links(difference)
         changed = {*gone, *links, *difference.written} & entries.keys()
         changed |= {sources[path][0] for path in changed & sources.keys()}
@@ -201,6 +205,23 @@ class Harvest:
                 check_path(f"./{path}")
             if stamp.kind is Kind.OTHER:
                 raise not_a_file(path, stamp.kind)
+
+    def _check_runs_as_meant(self, path: str, origin: str | None) -> None:
+        """Owners are not staged, so what is setuid for another user would be so for this one."""
+        status, root = os.lstat(self._workspace.local(path)), self._scene.store.local_root
+        users, groups = {os.geteuid()}, {os.getegid()}
+        if root is not None and origin is not None:
+            with contextlib.suppress(OSError):
+                real = (root / origin).lstat()
+                users.add(real.st_uid)
+                groups.add(real.st_gid)
+        if (status.st_mode & stat.S_ISUID and status.st_uid not in users) or (
+            status.st_mode & stat.S_ISGID and status.st_gid not in groups
+        ):
+            raise InvalidInputError(
+                f"{path!r} is setuid or setgid for another owner, and owners cannot be staged; "
+                "clear that bit, or exclude it"
+            )
 
     def _changed_by_others(self, leaves: Collection[str], found: dict[str, Stamp]) -> list[str]:
         outside = self._outside

@@ -231,7 +231,7 @@ class _Job:
         workspace, words, env = self._workspace, self._process.words, self._process.env
         top, entrance = workspace.top, workspace.entrance()
         if workspace.relocation is not None:
-            texts = workspace.relocation.texts([*words, *env.values()])
+            texts = workspace.relocation.texts([*words, *env.values()], env.get("HOME"))
             words, env = texts[: len(words)], dict(zip(env, texts[len(words) :], strict=True))
         instant = workspace.hand_over()
         if workspace.overlayfs is not None:

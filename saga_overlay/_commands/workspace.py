@@ -68,7 +68,7 @@ class Workspace:
         # Tools name a project after its directory.
         self._name = root.name if root and root.name and not is_reserved(root.name) else "root"
         self.top = os.path.join(os.path.realpath(self.folder), self._name)
-        self.relocation = Relocation(str(root), self.top) if root and not overlayfs else None
+        self.relocation = Relocation(str(root), self.top, _WORK) if root and not overlayfs else None
         self.placed: dict[str, Placed] = {}
         #: A command has run since :attr:`placed` was last made true.
         self._is_stale = False
@@ -165,7 +165,7 @@ class Workspace:
     def stamp(self, status: os.stat_result) -> Stamp:
         kind, mode = _KINDS.get(stat.S_IFMT(status.st_mode)), stat.S_IMODE(status.st_mode)
         if kind is Kind.DIRECTORY:
-            return Stamp(kind, mode & 0o777 | 0o700, status.st_ino)
+            return Stamp(kind, mode & 0o1777 | 0o700, status.st_ino)
         if kind is None:
             is_whiteout = self.overlayfs is not None and self.overlayfs.is_whiteout(status)
             return Stamp(Kind.MISSING) if is_whiteout else Stamp(Kind.OTHER, status.st_mode)
@@ -184,7 +184,7 @@ class Workspace:
             (os.rmdir if is_directory else os.unlink)(self.local(path))
 
     def _set_directory(self, path: str, mode: int) -> None:
-        mode, local = mode & 0o777 | 0o700, self.local(path)
+        mode, local = mode & 0o1777 | 0o700, self.local(path)
         if (placed := self.placed.get(path)) is None:
             os.mkdir(local)
             if self.overlayfs is not None:
@@ -200,6 +200,15 @@ class Workspace:
             status = real.lstat()
             with contextlib.suppress(OSError):
                 os.chown(self.local(directory), status.st_uid, status.st_gid)
+
+    def _give_special_bits(self, path: str) -> None:
+        """So that a command can take them away. They go only with the owner whom they name."""
+        assert self._root is not None
+        with contextlib.suppress(OSError):
+            real = (self._root / path).lstat()
+            os.chown(local := self.local(path), real.st_uid, real.st_gid)
+            os.chmod(local, self.placed[path].stamp.mode | real.st_mode & 0o7000)
+            self.placed[path] = self.placed[path]._replace(stamp=self.stamp(os.lstat(local)))
 
     def _add_name(self, path: str, want: Wanted) -> None:
         local = self.local(path)
@@ -231,6 +240,9 @@ class Workspace:
                     self.placed[path] = Placed(self.stamp(status), files[path].source)
         copied = scene.store.fetch([path for path in stored if path not in self.placed], keep)
         others = {path: want.file for path, want in files.items() if want.file is not None}
+        for path in stored if self._root is not None else ():
+            if path in self.placed and (scene.stored[path].mode or 0) & 0o7000:
+                self._give_special_bits(path)
         models = scene.stored
         if self._root is None:
             # In a bucket, only a look that yields the digest also yields the executable bit.

@@ -359,6 +359,60 @@ def test_what_names_the_root_leads_to_the_commands_view(site):
     assert (os.listdir(sibling), (site.folder / "root2").exists()) == (["real"], True)
 
 
+@pytest.mark.variants(quick=1, slow=None)
+@every_way
+def test_the_root_is_known_however_a_shell_spells_it(site):
+    (root := site.folder / "a b/my root").mkdir(parents=True)
+    (alias := site.folder / "alias").symlink_to(root)
+    (site.folder / "up").symlink_to(top := site.folder)
+    spellings = [rf"{top}/a\ b/my\ root", f'{top}/"a b"/"my root"', f"{top}/'a b/my root'", alias]
+    spellings += [r"~/a\ b/my\ root", '"$HOME/a b/my root"', '"${HOME}"/a\\ b/"my root"']
+    spellings += [f'"{top}/up/a b/my root"']
+    script = "; ".join(f"touch {path}/{n}" for n, path in enumerate(spellings))
+    with site.transaction(root) as tx:
+        tx.sh(f"{script}; ln -s {alias}/0 link", env=os.environ | {"HOME": str(top)})
+        assert os.listdir(root) == [".saga"]
+    assert (planted(root).keys(), (root / "link").resolve()) == ({*"01234567", "link"}, root / "0")
+
+
+@only("copy")
+def test_the_path_of_the_copy_is_never_misread_by_a_shell(site, monkeypatch):
+    (tmp := site.folder / "my tmp").mkdir()
+    (site.folder / "my").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp))
+    with site.transaction() as tx:
+        with pytest.raises(so.InvalidInputError, match="TMPDIR"):
+            tx.sh(f"rm -f {site.root}/a")
+        tx.sh(["touch", f"{site.root}/b"])
+    assert (site.files(), (site.folder / "my").exists()) == ({"b": b""}, True)
+
+
+@pytest.mark.variants(quick=2, slow=None)
+@pytest.mark.parametrize("in_draft", [False, True], ids=["store", "draft"])
+@every_way
+def test_setuid_and_sticky_bits(site, in_draft):
+    site.plant({"a": b"1", "b": b"2"})
+    for name in "ab":
+        (site.root / name).chmod(0o4755)
+    with sync.open_store(site.root, durable=False) as store:
+        place = store.draft("d") if in_draft else store
+        for script in ("mkdir -m 1777 shared; echo 3 > c", "chmod u-s a; test -k shared"):
+            with place.transaction() as tx:
+                site.equip(tx).sh(script)
+        if in_draft:
+            place.commit()
+    modes = [stat.S_IMODE((site.root / name).stat().st_mode) for name in ("a", "b", "shared")]
+    assert modes == [0o755, 0o4755, 0o1777]
+
+
+@pytest.mark.parametrize("bit", ["u+s", "g+s"])
+def test_what_is_setuid_for_another_does_not_become_so_for_root(site, bit):
+    need_root()
+    with pytest.raises(so.InvalidInputError, match="another owner"):
+        site.run(f"echo > a; chown 123:456 a; chmod +x,{bit} a")
+    assert site.files() == {}
+
+
 @only("overlay")
 def test_auto_goes_on_with_a_copy_and_says_so(site, caplog):
     with Mounts(site.folder) as mounts, site.transaction() as tx:
