@@ -28,6 +28,7 @@ from saga_overlay._commands.process import Options, Process
 from saga_overlay._commands.runner import COPY_MEANS, check_isolation, why_not_overlay
 from saga_overlay._model.shell import command_line
 from saga_overlay._runtime.interrupts import io
+from saga_overlay._working_copy.staging import carry_over
 
 # As env and timeout have them.
 OWN_FAILURE: Final = 125
@@ -123,25 +124,28 @@ class _Attempt:
             if is_committing:  # Until then the terminal is not free for a progress bar.
                 reporting(event)
 
-        place, undoable = await self._place(store), self.keeps_history and self.draft is None
+        place: so.Store | so.Draft = store
+        if self.draft is not None:
+            with contextlib.suppress(so.NotFoundError):
+                place = await store.draft(self.draft, create=False)
+        elif folder := store._open_draft():  # The target is a draft's ref.
+            self.draft = folder.name
+        undoable = self.keeps_history and self.draft is None
         async with place.transaction(label=label, undoable=undoable, on_event=on_event) as tx:
             report = await self._run(tx, store, process, relay) or await self._review(tx, store)
+            is_committing = report is None
+            if report is None and self.draft is not None and not place._open_draft():
+                # It is made only now, since dropping it after a failure could lose others' work.
+                draft = await store.draft(self.draft)
+                async with draft.transaction(label=label, on_event=on_event) as kept:
+                    await carry_over(tx._changes, kept._changes)
+                assert kept.result is not None
+                report, is_committing = committed(kept.result), False
             if report is not None:
                 await tx.rollback()
                 return report
-            is_committing = True
         assert tx.result is not None
         return committed(tx.result)
-
-    async def _place(self, store: so.Store) -> so.Store | so.Draft:
-        if self.draft is None:
-            return store
-        try:
-            return await store.draft(self.draft, create=not self.dry_run)
-        except so.NotFoundError:
-            if not self.dry_run:
-                raise
-            return store
 
     async def _run(
         self, tx: so.Transaction, store: so.Store, process: Process, relay: Relay

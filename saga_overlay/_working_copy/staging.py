@@ -9,6 +9,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._changes.content import chunks
 from saga_overlay._changes.refusals import lacks_links
 from saga_overlay._changes.staged import Blob, Staged, StagedFile
 from saga_overlay._model.errors import ConflictError, ConflictReason, InvalidInputError
@@ -136,6 +137,25 @@ class Staging:
                 old = self._given.get(path)
                 if old is None or old.kind is not Kind.DIRECTORY or path in emptied:
                     staged.make_directory(path, like=path)
+
+
+async def carry_over(source: ChangeSet, target: ChangeSet) -> None:
+    """Stage in another transaction what one has staged from a folder, and what that rests on."""
+    monitor, files = target.base.monitor.fork(), dict(source.staged.files)
+
+    def respool() -> None:
+        for path, file in files.items():
+            if file is not None and file.chain and isinstance(blob := file.chain[0], Blob):
+                with source.spooler.open_slot(blob.slot) as content:
+                    part = target.spooler.take(path, monitor.watch(chunks(content)))
+                files[path] = replace(file, chain=(part, None))
+
+    await io(respool, at=target.backend.location, on_interrupt=monitor.stop)
+    for path, entry in source.reads.entries.items():
+        target.reads.saw(path, entry)
+    source.staged.merge_into(target.staged)
+    for path, file in files.items():
+        target.staged.put(path, file)
 
 
 def _is_same(old: StagedFile | None, new: StagedFile | None) -> bool:

@@ -15,6 +15,7 @@ from saga_overlay import sync
 from tests.commands.support import is_alive, only, pids_in
 from tests.support.mounts import Mounts
 from tests.support.processes import COMMAND, cli, cli_json, paste
+from tests.support.trees import planted
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +84,35 @@ def test_a_dry_run_and_a_draft(site):
     with sync.open_store(site.root) as store:
         store.draft("d").commit()
     assert site.files() == {"a": b"12\n"}
+
+
+@pytest.mark.variants(slow=1)
+def test_a_new_draft_is_made_only_for_what_is_kept(site):
+    site.plant({"d/a": b"1", "b": b"2"})
+    script = "mv d e; mkdir empty; ln -s b link; head -c 3000000 /dev/zero > big"
+    assert cli(*words(site, "touch a; exit 3", "--draft", "d")).returncode == 3
+    declined = cli(
+        *words(site, "touch a", "--draft", "d", "--ask"), input="n", start_new_session=True
+    )
+    with sync.open_store(site.root) as store:
+        assert (declined.returncode, store.drafts()) == (125, [])
+        assert cli(*words(site, script, "--draft", "d")).returncode == 0
+        by_ref = cli("run", store.draft("d").ref, "--", "rm", "link")
+        assert "kept in the draft" in by_ref.stderr and "undo" not in by_ref.stderr
+        assert site.files() == {"d/a": b"1", "b": b"2"}
+        store.draft("d").commit()
+    assert planted(site.root) == {"e/a": b"1", "b": b"2", "empty": None, "big": bytes(3000000)}
+
+
+@only("copy")
+@pytest.mark.campaign
+def test_an_edit_while_it_asks_about_a_new_draft_is_a_conflict(site):
+    site.plant({"a": b"1"})
+    with Terminal(words(site, "echo 2 >> a", "--ask", "--draft", "d")) as tty:
+        tty.answer(b"[y/N]", b"")
+        site.plant({"a": b"theirs"})
+        os.write(tty.ours, b"y\n")
+        assert tty.process.wait() == 125
 
 
 @only("overlay")
