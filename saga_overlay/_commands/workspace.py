@@ -201,14 +201,16 @@ class Workspace:
             with contextlib.suppress(OSError):
                 os.chown(self.local(directory), status.st_uid, status.st_gid)
 
-    def _give_special_bits(self, path: str) -> None:
+    def _give_special_bits(self, path: str, like: str, bits: int) -> None:
         """So that a command can take them away. They go only with the owner whom they name."""
         assert self._root is not None
         with contextlib.suppress(OSError):
-            real = (self._root / path).lstat()
-            os.chown(local := self.local(path), real.st_uid, real.st_gid)
-            os.chmod(local, self.placed[path].stamp.mode | real.st_mode & 0o7000)
-            self.placed[path] = self.placed[path]._replace(stamp=self.stamp(os.lstat(local)))
+            local, placed = self.local(path), self.placed[path]
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                real = (self._root / like).lstat()
+                os.chown(local, real.st_uid, real.st_gid)
+            os.chmod(local, placed.stamp.mode | bits)
+            self.placed[path] = placed._replace(stamp=self.stamp(os.lstat(local)))
 
     def _add_name(self, path: str, want: Wanted) -> None:
         local = self.local(path)
@@ -240,9 +242,6 @@ class Workspace:
                     self.placed[path] = Placed(self.stamp(status), files[path].source)
         copied = scene.store.fetch([path for path in stored if path not in self.placed], keep)
         others = {path: want.file for path, want in files.items() if want.file is not None}
-        for path in stored if self._root is not None else ():
-            if path in self.placed and (scene.stored[path].mode or 0) & 0o7000:
-                self._give_special_bits(path)
         models = scene.stored
         if self._root is None:
             # In a bucket, only a look that yields the digest also yields the executable bit.
@@ -258,6 +257,11 @@ class Workspace:
         for path in sorted(others, key=lambda path: order.get(path, -1)):
             mode = mode_of(models.get(others[path].like or path, MISSING))
             self._add_staged(checkout, path, files[path], mode, scene.drafted_at(path))
+        for path, want in files.items() if self._root is not None else ():
+            like = (want.file and want.file.like) or path
+            mode = (want.file and want.file.mode) or mode_of(models.get(like, MISSING))
+            if mode and mode & 0o7000 and path in self.placed:
+                self._give_special_bits(path, like, mode & 0o7000)
 
     def _add_staged(
         self,

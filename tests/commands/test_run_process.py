@@ -391,18 +391,19 @@ def test_the_path_of_the_copy_is_never_misread_by_a_shell(site, monkeypatch):
 @pytest.mark.parametrize("in_draft", [False, True], ids=["store", "draft"])
 @every_way
 def test_setuid_and_sticky_bits(site, in_draft):
-    site.plant({"a": b"1", "b": b"2"})
-    for name in "ab":
+    site.plant({"a": b"1", "b": b"2", "c": b"3"})
+    for name in "abc":
         (site.root / name).chmod(0o4755)
     with sync.open_store(site.root, durable=False) as store:
         place = store.draft("d") if in_draft else store
-        for script in ("mkdir -m 1777 shared; echo 3 > c", "chmod u-s a; test -k shared"):
+        for script in ("mkdir -m 1777 shared", "chmod u-s a c; test -k shared"):
             with place.transaction() as tx:
+                tx.write("c", script)
                 site.equip(tx).sh(script)
         if in_draft:
             place.commit()
-    modes = [stat.S_IMODE((site.root / name).stat().st_mode) for name in ("a", "b", "shared")]
-    assert modes == [0o755, 0o4755, 0o1777]
+    modes = [stat.S_IMODE((site.root / name).stat().st_mode) for name in (*"abc", "shared")]
+    assert modes == [0o755, 0o4755, 0o755, 0o1777]
 
 
 @pytest.mark.parametrize("bit", ["u+s", "g+s"])
