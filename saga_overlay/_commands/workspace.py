@@ -68,7 +68,7 @@ class Workspace:
         # Tools name a project after its directory.
         self._name = root.name if root and root.name and not is_reserved(root.name) else "root"
         self.top = os.path.join(os.path.realpath(self.folder), self._name)
-        self.relocation = Relocation(str(root), self.top) if root and not overlayfs else None
+        self.relocation = Relocation(str(root), self.top, _WORK) if root and not overlayfs else None
         self.placed: dict[str, Placed] = {}
         #: A command has run since :attr:`placed` was last made true.
         self._is_stale = False
@@ -165,7 +165,7 @@ class Workspace:
     def stamp(self, status: os.stat_result) -> Stamp:
         kind, mode = _KINDS.get(stat.S_IFMT(status.st_mode)), stat.S_IMODE(status.st_mode)
         if kind is Kind.DIRECTORY:
-            return Stamp(kind, mode & 0o777 | 0o700, status.st_ino)
+            return Stamp(kind, mode & 0o1777 | 0o700, status.st_ino)
         if kind is None:
             is_whiteout = self.overlayfs is not None and self.overlayfs.is_whiteout(status)
             return Stamp(Kind.MISSING) if is_whiteout else Stamp(Kind.OTHER, status.st_mode)
@@ -184,7 +184,7 @@ class Workspace:
             (os.rmdir if is_directory else os.unlink)(self.local(path))
 
     def _set_directory(self, path: str, mode: int) -> None:
-        mode, local = mode & 0o777 | 0o700, self.local(path)
+        mode, local = mode & 0o1777 | 0o700, self.local(path)
         if (placed := self.placed.get(path)) is None:
             os.mkdir(local)
             if self.overlayfs is not None:
@@ -200,6 +200,17 @@ class Workspace:
             status = real.lstat()
             with contextlib.suppress(OSError):
                 os.chown(self.local(directory), status.st_uid, status.st_gid)
+
+    def _give_special_bits(self, path: str, like: str, bits: int) -> None:
+        """So that a command can take them away. They go only with the owner whom they name."""
+        assert self._root is not None
+        with contextlib.suppress(OSError):
+            local, placed = self.local(path), self.placed[path]
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                real = (self._root / like).lstat()
+                os.chown(local, real.st_uid, real.st_gid)
+            os.chmod(local, placed.stamp.mode | bits)
+            self.placed[path] = placed._replace(stamp=self.stamp(os.lstat(local)))
 
     def _add_name(self, path: str, want: Wanted) -> None:
         local = self.local(path)
@@ -246,6 +257,11 @@ class Workspace:
         for path in sorted(others, key=lambda path: order.get(path, -1)):
             mode = mode_of(models.get(others[path].like or path, MISSING))
             self._add_staged(checkout, path, files[path], mode, scene.drafted_at(path))
+        for path, want in files.items() if self._root is not None else ():
+            like = (want.file and want.file.like) or path
+            mode = (want.file and want.file.mode) or mode_of(models.get(like, MISSING))
+            if mode and mode & 0o7000 and path in self.placed:
+                self._give_special_bits(path, like, mode & 0o7000)
 
     def _add_staged(
         self,
