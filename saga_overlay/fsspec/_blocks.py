@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from saga_overlay._api.gate import leave
-from saga_overlay._model.errors import InvalidInputError
+from saga_overlay._model.errors import InvalidInputError, TransactionClosedError
 from saga_overlay.fsspec._scopes import InTransaction, OnStore, Scope
 
 #: The blocks that the running code is inside.
@@ -23,12 +23,25 @@ class Router:
         self.made = made
         self.block: Block | None = None
         self.in_block = threading.Lock()
+        #: The thread whose block was the last, if that was rolled back.
+        self.rolled_back_by: int | None = None
         #: A library that is given a URL makes its own filesystem, which must join the caller's.
         self._joined = [block for block in _inside.get() if _is_same_place(block.router.own, own)]
 
     def scope(self) -> Scope:
         scopes = (block.scope for block in (self.block, *reversed(self._joined)) if block)
         return next(filter(None, scopes), self.own)
+
+    def scope_to_change(self) -> Scope:
+        """Dask and zarr raise while their other threads go on, whose files would now commit."""
+        if (scope := self.scope()) is self.own:
+            for router in (self, *(block.router for block in self._joined)):
+                if router.rolled_back_by not in (None, threading.get_ident()):
+                    raise TransactionClosedError(
+                        "another thread's fs.transaction was rolled back, and this change may be "
+                        "a part of it; begin a new one, or make another filesystem"
+                    )
+        return scope
 
 
 class Block:
@@ -67,6 +80,8 @@ class Block:
     def _end(self, made: set[str], failure: object, *_: object) -> None:
         if failure is not None:
             self.router.made &= made
+        if self.scope is not None:
+            self.router.rolled_back_by = None if failure is None else threading.get_ident()
         self.scope = self.router.block = None
         leave(_inside, self)
         self.router.in_block.release()

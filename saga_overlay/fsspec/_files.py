@@ -8,8 +8,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import inspect
 import io
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, Final, Protocol
@@ -66,6 +68,8 @@ class Writer(io.BufferedIOBase):
         self._written = 0
         self._is_whole, self._is_closed = True, False
         self._lock, self._pid = threading.RLock(), os.getpid()
+        #: A file that is opened in order to report an error has not been cut short by it.
+        self._earlier_error = sys.exception()
 
     @property
     def closed(self) -> bool:
@@ -96,7 +100,14 @@ class Writer(io.BufferedIOBase):
         return len(piece)
 
     def close(self) -> None:
-        if self._take():
+        error = sys.exception()
+        if error is not None and error is not self._earlier_error and _is_leaving_block(error):
+            if not self._is_closed:
+                logger.warning(
+                    "%r is not written, since the block that closed it raised", self.path
+                )
+            self.discard()
+        elif self._take():
             try:
                 self._finish()
             finally:
@@ -111,19 +122,14 @@ class Writer(io.BufferedIOBase):
         self.close() if kind is None else self.discard()
 
     def __del__(self) -> None:
-        """It is closed like any file. If that fails, its transaction cannot commit."""
+        """An error may have cut it short, so it is not written. Its transaction cannot commit."""
 
-        def close() -> None:
-            try:
-                self._finish()
-            except Exception as error:
-                logger.error("%r was never closed, and is not written: %s", self.path, error)
-                self._release(lost=True)
-            else:
-                self._release()
+        def drop() -> None:
+            logger.error("%r was never closed, and is not written; use a with block", self.path)
+            self._release(lost=True)
 
         if not self._is_closed and self._pid == os.getpid() and self._take():
-            close() if _may_wait() else start_in_background(close)
+            drop() if _may_wait() else start_in_background(drop)
 
     def _take(self) -> bool:
         with self._lock:
@@ -182,11 +188,26 @@ class TextWriter(io.TextIOWrapper):
         self.close() if kind is None else self.buffer.discard()
 
     def __del__(self) -> None:
-        """The file beneath closes itself as it is collected, and does not hide a failure."""
+        """The inherited one would close the file beneath, and so write it."""
+
+
+def _is_leaving_block(error: BaseException) -> bool:
+    """Whether the caller is the end of a ``with`` block that has raised ``error``.
+
+    The blocks of ``fsspec.open``, pandas and pyarrow close their file however they end, and do not
+    pass the error on. The error alone proves nothing: ``except EOFError:`` may close a whole file.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__exit__":
+            for value in frame.f_locals.values():
+                if any(one is error for one in (value if type(value) is tuple else [value])):
+                    return True
+    return False
 
 
 def _may_wait() -> bool:
-    """The collector runs in any thread, also in one that the close would have to wait for."""
+    """The collector runs in any thread, also in one that the release would have to wait for."""
     with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()
         return False

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Final, Self, TypeVar, Unpack, final
 import fsspec
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
-from fsspec.core import get_compression
+from fsspec.core import get_compression, strip_protocol
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.utils import stringify_path
 
@@ -83,6 +83,8 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         super().__init__()
         self._id, self._made = id, set[str]() if made is None else made
         self._router = Router(scope, self._made)
+        # The class's own cannot know which store a URL has to name.
+        self.__dict__["_strip_protocol"] = functools.partial(_strip_own_url, scope)
 
     @classmethod
     def _over(cls, scope: Scope, id: str, made: set[str] | None = None) -> Self:
@@ -252,7 +254,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 f"cannot open {path!r} with mode {mode!r}; to update a file in place, "
                 "use tx.stage_file()"
             )
-        scope, name = self._scope(), file_path(path)
+        scope, name = self._changing(), file_path(path)
         if not autocommit and isinstance(scope, OnStore):
             raise UnsupportedError("autocommit=False is not needed; use 'with fs.transaction:'")
         if mode == "xb" and self.lexists(name):
@@ -289,7 +291,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return
         name = file_path(self._strip_protocol(rpath))
         callback.set_size(size := os.path.getsize(lpath))
-        self._scope().edit(lambda edits: edits.put(lpath, name, exclusive=mode == "create"))
+        self._changing().edit(lambda edits: edits.put(lpath, name, exclusive=mode == "create"))
         callback.relative_update(size)
 
     def put(self, lpath: Any, rpath: Any, *args: Any, **options: Any) -> None:
@@ -317,7 +319,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if source in self._made and self.isdir(source):
             self.makedirs(target, exist_ok=True)
         else:
-            self._scope().edit(lambda edits: edits.copy(source, target))
+            self._changing().edit(lambda edits: edits.copy(source, target))
 
     def copy(
         self,
@@ -362,7 +364,7 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def rm_file(self, path: Any) -> None:
         name = self._inside(path)
-        self._scope().edit(lambda edits: edits.remove([name], recursive=False))
+        self._changing().edit(lambda edits: edits.remove([name], recursive=False))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         def remove(fs: SagaFileSystem) -> list[str]:
@@ -405,16 +407,19 @@ class SagaFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return
         # Most calls find it there, and so need no transaction, which would wait for its writers.
         if (kind := self._kind(name)) is Kind.MISSING:
-            self._scope().edit(lambda edits: edits.make_directory(name))
+            self._changing().edit(lambda edits: edits.make_directory(name))
         elif kind is not Kind.DIRECTORY or not exist_ok:
             raise refusal(errno.EEXIST, name)
 
     def _scope(self) -> Scope:
         return self._router.scope()
 
+    def _changing(self) -> Scope:
+        return self._router.scope_to_change()
+
     def _together(self, work: Callable[[SagaFileSystem], _T]) -> _T:
         """Run several calls as one change. It may be run again after a conflict."""
-        return self._scope().together(lambda scope: work(self._over(scope, self._id, self._made)))
+        return self._changing().together(lambda one: work(self._over(one, self._id, self._made)))
 
     def _kind(self, path: Any) -> Kind:
         kind = self._stored_kind(path)
@@ -501,6 +506,25 @@ def _chained(path: str, protocol: str | None, options: Mapping[str, Any]) -> Any
     if protocol in ("file", "local"):
         return os.path.abspath(path)
     return DirFileSystem(path, fsspec.filesystem(protocol, **options), skip_instance_cache=True)
+
+
+def _strip_own_url(scope: Scope, path: Any) -> Any:
+    """A URL with another root, even one below this, would be taken to start at this root."""
+    if isinstance(path, list):
+        return [_strip_own_url(scope, one) for one in path]
+    name, text = SagaFileSystem._strip_protocol(path), stringify_path(path)
+    if text.startswith(("saga::", "saga://")) and "::" in text and "::" not in name:
+        root, backend = strip_protocol(url := text.rpartition("::")[2]), scope.backend
+        if backend.local_root is not None:
+            is_own = os.path.realpath(root) == os.path.realpath(backend.local_root)
+        else:
+            is_own = backend.location.endswith((f"/{root.strip('/')}", url.rstrip("/")))
+        if not is_own:
+            raise InvalidInputError(
+                f"that URL names another root than this filesystem's, {backend.location!r}; "
+                "give a path from this root"
+            )
+    return name
 
 
 def _directory(name: str) -> Info:

@@ -89,12 +89,13 @@ class SagaActivities:
         if not activity.in_activity():
             raise so.InvalidInputError("run() is for a Temporal activity; use a draft's run() here")
         async with self._attempt():
-            drafted, name = self._drafted(_checked(ref)), self._name(key)
+            drafted, name = self._drafted(ref := _checked(ref)), self._name(key)
             if _inside.get():
                 raise so.InvalidInputError(
                     "run() was called inside run(); use the tx that you have"
                 )
-            return await drafted.run(lambda tx: _call(fn, tx), name)
+            async with drafted.kept_alive(ref.ttl):
+                return await drafted.run(lambda tx: _call(fn, tx), name)
 
     @activity.defn(name=messages.BEGIN)
     async def _begin(self, request: messages.Begin) -> TransactionRef:

@@ -6,9 +6,11 @@ and each later one learns the outcome. The draft's own keys have the activities'
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Final, TypeVar
 
 import anyio
@@ -31,6 +33,8 @@ _MARK: Final = "saga_overlay.temporal"
 _NAME: Final = re.compile(rf"{re.escape(_MARK)} ttl=([0-9.e+-]+) .*", re.DOTALL)
 #: Begins the key that has the steps of the transaction whose id follows.
 _STEPS: Final = "steps "
+#: Seconds after which a running activity first shows itself. The ``ttl`` may be nearly over.
+_FIRST_SIGN: Final = 10.0
 _ENDINGS: Final = {
     "committed": "has committed",
     "rolled-back": "was rolled back; start a new one",
@@ -48,7 +52,7 @@ async def begin(store: so.Store, name: str, ttl: float) -> str:
 
 
 async def expire_idle(store: so.Store, timeout: float) -> None:
-    """Roll back those that no activity has finished in for their ``ttl``."""
+    """Roll back those that no activity has run in for their ``ttl``."""
     for draft in await store.drafts():
         if found := _NAME.fullmatch(draft.name):
             try:
@@ -87,6 +91,28 @@ class Drafted:
             if (outcome := await self._store._recall(self._key, self._timeout)) is None:
                 raise
             raise self._closed(msgspec.json.decode(outcome, type=str)) from None
+
+    @contextlib.asynccontextmanager
+    async def kept_alive(self, ttl: float) -> AsyncIterator[None]:
+        """The expiry goes by the draft's newest key, so a slow activity adds one now and then."""
+
+        async def renew() -> None:
+            pause = min(ttl / 4, _FIRST_SIGN)
+            while not task.cancelling():  # A failure may have taken the cancellation's place.
+                await asyncio.sleep(pause)
+                pause, key = ttl / 4, f"alive {secrets.token_hex(12)}"
+                # If the storage fails or the draft has ended, the activity finds out by itself.
+                with contextlib.suppress(so.SagaError):
+                    await self._draft.run(
+                        lambda _: asyncio.sleep(0), key=key, wait_timeout=self._timeout
+                    )
+
+        task = asyncio.create_task(renew())
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
 
     async def commit(self, step: so.Step | None, args: Any, **options: Any) -> Any:
         """Returns the step's result, unless an earlier attempt has committed."""
@@ -134,7 +160,7 @@ class Drafted:
             await self.roll_back("expired")
 
     async def _keys(self) -> list[keys.Key]:
-        """One for each ``run`` that has finished, and one for its steps. Oldest first."""
+        """Those of finished runs, of their steps, and of signs of life. Oldest first."""
         backend, found = self._store._backend, list[keys.Key]()
 
         def read() -> None:

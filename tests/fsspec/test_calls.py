@@ -204,9 +204,7 @@ def test_threads_are_inside_the_savepoint_that_the_filesystem_was_made_in(disk):
 @pytest.mark.parametrize(
     "mode", [{"mode": "wb"}, {"mode": "w"}, {"mode": "w", "compression": "gzip"}], ids=str
 )
-def test_a_file_is_written_when_it_is_closed_or_collected_and_not_if_its_block_raises(
-    disk, over, mode
-):
+def test_a_file_is_written_when_it_is_closed_and_not_if_its_block_raises(disk, over, mode):
     disk.fill({"old": b"old"})
     data = b"new" if "b" in mode["mode"] else "new"
     with filesystem(disk.root, over) as fs:
@@ -217,14 +215,63 @@ def test_a_file_is_written_when_it_is_closed_or_collected_and_not_if_its_block_r
             file.write(data)
         with pytest.raises(ValueError, match="closed file"):
             file.write(data)
-        fs.open("collected", **mode).write(data)
-        (circle := [fs.open("in-a-cycle", **mode)])[0].write(data)
-        circle.append(circle)
-        del circle
-        gc.collect()
     files, unpack = disk.files(), gzip.decompress if "compression" in mode else bytes
     assert files.pop("old") == b"old"
-    assert [unpack(files[name]) for name in ("closed", "collected", "in-a-cycle")] == [b"new"] * 3
+    assert unpack(files["closed"]) == b"new"
+
+
+@pytest.mark.parametrize("mode", [{"mode": "wb"}, {"mode": "w", "compression": "gzip"}], ids=str)
+def test_a_failed_attempts_file_that_is_collected_does_not_replace_the_retrys(disk, mode, caplog):
+    fs = SagaFileSystem(disk.root)
+    (circle := [fs.open("a", **mode)])[0].write(b"half" if "b" in mode["mode"] else "half")
+    circle.append(circle)
+    fs.pipe_file("a", b"whole")
+    del circle
+    gc.collect()
+    assert disk.files() == {"a": b"whole"} and "never closed" in caplog.text
+
+
+def test_a_librarys_block_that_raises_does_not_write_its_file(disk):
+    disk.fill({"old": b"old"})
+    with pytest.raises(KeyError), fsspec.open(f"saga://old::file://{disk.root}", "w") as file:
+        file.write("half")
+        raise KeyError
+    assert disk.files() == {"old": b"old"}
+
+
+def test_a_file_that_is_closed_while_an_error_is_handled_is_written(disk):
+    class Reporting(contextlib.nullcontext):
+        def __exit__(self, *error):
+            with contextlib.closing(fs.open("report", "wb")) as report:
+                report.write(b"failed")
+
+    fs = SagaFileSystem(disk.root)
+    file = fs.open("whole", "wb")
+    try:
+        with Reporting():
+            raise EOFError
+    except EOFError:
+        with contextlib.closing(file):
+            file.write(b"all")
+    assert disk.files() == {"report": b"failed", "whole": b"all"}
+
+
+@pytest.mark.parametrize("over", OVER[:2])
+def test_a_thread_that_outlives_a_block_that_was_rolled_back_changes_nothing(disk, over):
+    disk.fill({"old": b"old"})
+    with filesystem(disk.root, over) as fs, ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyError), fs.transaction:
+            joined = SagaFileSystem(disk.root) if over == "store" else fs
+            raise KeyError
+        for call in (fs.touch, fs.rm, fs.rm_file, joined.touch):
+            with pytest.raises(so.TransactionClosedError, match="rolled back"):
+                pool.submit(call, "old").result()
+        assert pool.submit(fs.cat, "old").result() == b"old"
+        fs.touch("own")
+        with fs.transaction:
+            pool.submit(fs.touch, "inside").result()
+        pool.submit(fs.touch, "after").result()
+    assert disk.files() == {"old": b"old", "own": b"", "inside": b"", "after": b""}
 
 
 def test_a_transaction_does_not_commit_without_a_file_that_is_open_or_was_lost(disk, caplog):
@@ -234,7 +281,7 @@ def test_a_transaction_does_not_commit_without_a_file_that_is_open_or_was_lost(d
         file.close()
     with pytest.raises(so.InvalidInputError, match="open for writing"), filesystem(disk.root) as fs:
         fs.touch("file")
-        fs.open("file/below", "wb").write(b"")
+        fs.open("collected", "wb").write(b"half")
     assert "never closed" in caplog.text and disk.files() == {}
 
 
@@ -298,6 +345,18 @@ def test_a_name_that_exists_is_no_pattern(place, name, tmp_path):
         fs.rm(name, recursive=True)
     assert place.files() == other | {"copy": b"own", "moved": b"own"}
     assert Disk(tmp_path / "got").files() == {"a": b"a", name: b"own"}
+
+
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_a_url_with_another_root_is_not_taken_for_this_one(tmp_path, protocol):
+    root = f"{protocol}://{tmp_path}/lake"
+    fs, _ = fsspec.url_to_fs(f"saga::{root}")
+    fs.pipe({"sales/a": b"a", "other": b"o"})
+    for url in (f"saga::{root}/sales", f"saga://other::{root}2"):
+        with pytest.raises(so.InvalidInputError, match="another root"):
+            fs.rm(url, recursive=True)
+    fs.rm(f"saga://sales::{root}/", recursive=True)
+    assert fs.find(f"saga::{root}") == ["other"]
 
 
 def test_a_move_never_removes_what_it_has_not_moved(disk):

@@ -84,6 +84,25 @@ async def test_the_ttl_counts_from_the_last_activity(store, disk, monkeypatch):
     assert [draft.name for draft in await store.drafts()] == ["a user's own"]
 
 
+async def test_an_activity_that_runs_for_longer_than_the_ttl_keeps_it_alive(
+    store, disk, monkeypatch
+):
+    async def slow(tx):
+        await tx.append("log", "!")
+        now = journals.now
+        monkeypatch.setattr(journals, "now", lambda: now() + 200 * 10**6)
+        async with asyncio.timeout(30):
+            while (await drafted._keys())[-1].time < now() + 100 * 10**6:
+                await asyncio.sleep(0.02)
+        await drafts.expire_idle(store, 60)
+
+    drafted = await begin(store, ttl=100)
+    async with drafted.kept_alive(0.2):
+        await drafted.run(slow, "second")
+    await drafted.commit(None, None)
+    assert disk.files() == {"log": b"w!"}
+
+
 async def test_a_draft_that_a_person_has_ended_has_no_outcome(store):
     drafted = await begin(store)
     await (await store.drafts())[0].commit()
