@@ -132,7 +132,7 @@ def flushing_lines():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.campaign
 def test_each_flush_matters(bench):
     """A flush is a line of the source, for one kind of file or directory."""
 
