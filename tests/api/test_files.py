@@ -158,6 +158,7 @@ async def test_a_file_and_a_directory_cannot_share_a_name(storage, path):
     ["with space", "100%25", "f[1]*?", "line\nbreak", "日本語/файл/ملف", "-rf", "a\\b", "x" * 255],
 )
 @pytest.mark.asyncio
+@pytest.mark.variants(quick=16, slow=7)
 async def test_odd_names(storage, name):
     if "\\" in name and getattr(storage, "name", "") == "seaweedfs":
         pytest.skip("this server alters the name, so it is refused")

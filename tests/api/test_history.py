@@ -69,6 +69,7 @@ def test_three_applies_undone_in_reverse(tmp_path, disk):
 
 
 @pytest.mark.parametrize("since", ["edited", "deleted", "recreated", "appended to", "tail edited"])
+@pytest.mark.variants(quick=10, slow=5)
 def test_an_undo_whose_files_have_changed_is_refused(storage, since):
     storage.fill({"a": b"old", "gone": b"old", "log": b"1", "other": b"old"})
     with sync.open_store(storage.target) as store:

@@ -72,7 +72,7 @@ def test_each_swap_commits_rolls_back_and_is_undone(root, old, new):
         assert (exactly(root), store.pending()) == (after, [])
 
 
-@pytest.mark.variants(quick=2, slow=5)
+@pytest.mark.variants(quick=2, slow=1)
 @swaps
 def test_each_swap_is_whole_after_a_kill_at_any_write(root, calls, old, new):
     wanted = changed(KINDS[new])

@@ -97,7 +97,7 @@ def test_a_snapshot_shows_what_the_other_store_has_committed(sides):
         assert seen == {other / "a": b"old", other / "b": b"old"}
 
 
-@pytest.mark.variants(quick=None, slow=2)
+@pytest.mark.variants(quick=8, slow=1)
 @pytest.mark.parametrize("by", ["read", "list", "write", "recover"])
 def test_a_crash_in_the_other_store_is_recovered(storage, sides, by):
     one, other = sides

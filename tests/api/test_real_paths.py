@@ -186,6 +186,7 @@ def rows(storage, folder):
 
 @pytest.mark.parametrize("journal", ["delete", "persist", "wal"])
 @pytest.mark.parametrize("closed", [True, False])
+@pytest.mark.variants(quick=12, slow=4)
 def test_sqlite(storage, tmp_path, journal, closed):
     for row in range(3):
         with contextlib.ExitStack() as later:

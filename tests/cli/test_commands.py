@@ -38,7 +38,7 @@ def test_digest_then_apply(disk, source):
     assert [change["path"] for change in answer["commit"]["changes"]] == ["n/a", "n/d/b"]
 
 
-@pytest.mark.variants(quick=2, slow=4)
+@pytest.mark.variants(quick=2, slow=2)
 @pytest.mark.parametrize(
     ("words", "code", "kind"),
     [

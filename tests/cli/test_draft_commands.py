@@ -9,6 +9,7 @@ OLD = {"s/a": b"a\n", "s/b": b"b\n", "s/stale": b"stale\n"}
 NEW = {"a": b"A\n", "b": b"B\n", "c": b"\0"}
 
 
+@pytest.mark.variants(slow=1)
 def test_a_review_from_the_draft_to_the_rewind(place, tmp_path):
     def run(*words, then=(), code=0):
         answer = cli_json(*words, place.target, *then, *place.flags)

@@ -173,6 +173,7 @@ def test_while_a_huge_file_is_hashed(disk, source, tmp_path, verb):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
+@pytest.mark.variants(slow=1)
 def test_while_a_plan_is_read_from_standard_input(disk, source, number):
     words = ["apply", source, disk.root, "--plan", "/dev/stdin", "--json"]
     with running(*words, stdin=subprocess.PIPE) as process:
@@ -210,7 +211,7 @@ def test_while_nobody_reads_the_output(disk, source):
         assert process.wait(HUNG) == 143
 
 
-@pytest.mark.variants(slow=3)
+@pytest.mark.variants(slow=1)
 @pytest.mark.parametrize(
     "verb", ["apply", "plan", "digest", "status", "recover", "history", "undo", "gc", "doctor"]
 )

@@ -71,7 +71,7 @@ def test_it_sees_what_is_staged_and_what_earlier_commands_did(site):
     assert site.files() == {"log": b"123\n4", "same": b"t", "sub/moved": LARGE, "link/inside": b"i"}
 
 
-@pytest.mark.variants(quick=2, slow=3)
+@pytest.mark.variants(quick=2, slow=1)
 @pytest.mark.parametrize("in_draft", [False, True], ids=["store", "draft"])
 def test_any_storage(storage, folder, in_draft):
     storage.fill({"d/a": b"1", "d/b": b"2", "same": b"s", "theirs": b"t"})

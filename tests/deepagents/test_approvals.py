@@ -61,6 +61,7 @@ def drafts(place):
 
 
 @pytest.mark.parametrize("ending", ["approve", "rollback", "discard"])
+@pytest.mark.variants(quick=3, slow=1)
 def test_a_process_is_killed_at_the_pause_and_another_resumes(place, tmp_path, ending):
     def first():
         with process(place, tmp_path) as (backend, graph):

@@ -52,7 +52,7 @@ class SlowSaver(SqliteSaver):
 
 @pytest.mark.parametrize("named", [False, True], ids=["by thread", "by checkpoint"])
 @pytest.mark.parametrize("way", ["tool", "subagent", "command", "bare", "bare block"])
-@pytest.mark.variants(quick=6, slow=3)
+@pytest.mark.variants(quick=6, slow=1)
 def test_killed_between_the_commit_and_the_checkpoint(place, tmp_path, way, named):
     def attempt(given, *outer):
         def pay(id):

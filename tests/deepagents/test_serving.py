@@ -115,6 +115,7 @@ def test_nor_one_that_is_published_and_rolled_back_within_a_call(disk, call):
 
 
 @pytest.mark.slow
+@pytest.mark.variants(slow=1)
 def test_a_reader_beside_a_writer_that_keeps_rolling_back(place):
     def write():
         with store_on(place) as store:

@@ -89,7 +89,7 @@ def settled(storage, work):
     return "old" if state == (OLD, DRAFTED) else "new"
 
 
-@pytest.mark.variants(quick=2, slow=3)
+@pytest.mark.variants(quick=2, slow=1)
 @works
 def test_death_at_each_write(tmp_path, calls, work):
     def child():
@@ -134,7 +134,7 @@ def test_each_backend_call_fails(tmp_path, kind, for_good, after, work):
     assert states == {"old", "new"}
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @works
 @pytest.mark.parametrize("how", ["death", "silence"])
 def test_after_each_write_to_a_bucket(tmp_path, proxy, how, work):

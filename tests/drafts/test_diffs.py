@@ -43,6 +43,7 @@ NEW_DISK = {"run": b"x\n", "turns": "cr", "to-link": "lf", "to-file": b"x", "to-
 
 
 @pytest.mark.parametrize("of", ["draft", "transaction", "commit", "plan"])
+@pytest.mark.variants(quick=4, slow=1)
 def test_git_applies_it(place, tmp_path, of):
     source = plant(tmp_path / "source", NEW | (NEW_DISK if place.is_disk else {}))
     (source / "lf").chmod(0o755)

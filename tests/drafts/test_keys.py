@@ -132,6 +132,7 @@ async def test_runs_at_once_commit_once(storage, work):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafted", [False, True], ids=["store", "draft"])
+@pytest.mark.variants(slow=1)
 def test_eight_processes_that_are_killed_and_retried_leave_every_line_once(place, drafted):
     chance, kills = random.Random(SEED), 0
     count = amount(quick=10, campaign=60) if place.is_disk else amount(quick=2, campaign=10)

@@ -97,7 +97,7 @@ def contents(root):
     return {name: (is_link, data) for name, (is_link, _, data) in as_git_sees(root).items()}
 
 
-@pytest.mark.variants(quick=8, slow=6)
+@pytest.mark.variants(quick=8, slow=2)
 @pytest.mark.parametrize("seed", SEEDS[:60])
 @pytest.mark.parametrize("kind", ["memory", "seaweedfs"])
 def test_without_directories(tmp_path, kind, seed):

@@ -87,6 +87,7 @@ def test_a_transaction_on_it_is_all_or_nothing(draft):
     assert draft.diff() == before
 
 
+@pytest.mark.variants(quick=2, slow=1)
 def test_an_outside_edit_is_a_conflict_that_names_every_file(storage, store, draft):
     theirs = {"a": b"theirs", "docs/gone": b"revived", "notes": b"also new", "docs/kept": b"x"}
     storage.fill(theirs)
@@ -130,6 +131,7 @@ def test_the_appends_of_two_drafts_queue(storage, store):
     assert (storage.files()["log"], storage.files()["new"]) == (b"one\nxy", b"xy")
 
 
+@pytest.mark.variants(quick=2, slow=1)
 def test_apply_draft_is_a_part_of_its_transaction(storage, store, draft, tmp_path):
     before = draft.diff()
     with store.transaction() as tx:

@@ -57,6 +57,7 @@ def check_all_is_there(place, id):
 
 
 @pytest.mark.slow
+@pytest.mark.variants(slow=1)
 def test_it_is_refused_by_a_crashed_commit_of_a_draft(released, place, tmp_path):
     def crash():
         with place.open() as store, store.transaction() as tx:
@@ -77,6 +78,7 @@ def test_it_is_refused_by_a_crashed_commit_of_a_draft(released, place, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.variants(slow=1)
 def test_its_cleaning_leaves_drafts_keys_and_history_alone(released, place):
     id = prepare(place)
     for words in (["recover"], ["gc", "--older-than=0s", "--keep-last=1"]):

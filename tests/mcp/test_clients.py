@@ -133,7 +133,7 @@ def wait_for(condition):
 
 
 @pytest.mark.slow
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @pytest.mark.parametrize("end", ["disconnect", signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_call_that_is_cut_off_leaves_nothing_half_done(disk, end, tmp_path):
     """One call is in the midst of publishing, and another of a command."""

@@ -171,6 +171,7 @@ def test_a_source_that_changes_after_it_was_hashed(storage, source, monkeypatch,
 
 
 @pytest.mark.asyncio
+@pytest.mark.variants(quick=2, slow=1)
 async def test_rival_applies_queue(storage, tmp_path):
     async def apply(folder):
         for _ in range(5):

@@ -113,6 +113,7 @@ def test_two_files_trade_names(storage):
     assert storage.files() == {"a": b"2", "b": b"1"}
 
 
+@pytest.mark.variants(quick=2, slow=1)
 def test_a_series_on_each_storage(storage, tmp_path):
     last = NEW | {"again": NEW["to thére"], "d/renamed": b"last\n", "third": NEW["copied"]}
     del last["to thére"]

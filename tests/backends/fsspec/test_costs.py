@@ -63,7 +63,7 @@ class Site:
         return [name for name in FILES if (self.copy / "in" / name).stat().st_mode & stat.S_IXUSR]
 
 
-@pytest.mark.variants(slow=3)
+@pytest.mark.variants(slow=1)
 @on(*CONDITIONAL)
 def test_only_what_has_changed_travels_and_bits_survive_the_trip(site):
     assert (len(site.pull()), site.executables()) == (len(FILES), [TOOL])

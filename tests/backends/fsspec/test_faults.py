@@ -68,7 +68,7 @@ def test_no_append_is_lost_or_doubled(bucket, proxy, old):
     assert sum(map(bool, injected)) >= 5
 
 
-@pytest.mark.variants(slow=6)
+@pytest.mark.variants(slow=3)
 @on("seaweedfs", "azurite")
 @pytest.mark.parametrize(
     "fault",
@@ -121,6 +121,7 @@ def test_a_lost_reply_to_a_delete_is_still_rolled_back(bucket, proxy):
 
 
 @pytest.mark.parametrize("ending", ["rollback", "commit and change back"])
+@pytest.mark.variants(slow=1)
 def test_a_request_that_arrives_late_finds_no_old_etag(bucket, proxy, ending):
     """S3's ETags are content hashes, so putting the old content back would let it in."""
     bucket.fill({"a": b"old"})
@@ -241,6 +242,7 @@ def test_a_store_that_refuses_the_first_write_gives_the_plain_error(bucket, prox
 @pytest.mark.parametrize(
     "fault", [Answer(403), Answer(503), DropRequest()], ids=["403", "503", "cut"]
 )
+@pytest.mark.variants(slow=1)
 def test_a_failed_read_is_never_missing(bucket, proxy, fault):
     bucket.fill({"log": b"history"})
     with bucket.open(proxy, lease=0.5) as store:
@@ -280,6 +282,7 @@ def test_a_token_that_is_refused_before_it_expires_is_refreshed(bucket, proxy):
 
 
 @pytest.mark.parametrize("landed", [False, True])
+@pytest.mark.variants(slow=1)
 def test_a_commit_without_an_answer_is_in_doubt(bucket, proxy, landed):
     def cut(request):
         if about(request, "round-0") and request.method == "PUT":

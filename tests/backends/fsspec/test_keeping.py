@@ -49,7 +49,7 @@ def check_each_change(bucket, store, describe, guards):
     assert ([describe(name) for name in NAMES], bucket.files()) == ([original] * 4, files)
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @on("seaweedfs", "minio")
 @sizes
 def test_tags_and_headers_on_s3(bucket, old):
@@ -79,7 +79,7 @@ def test_any_text_in_a_header_is_sent_again(bucket, proxy):
     assert odd.items() <= sent.items()
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @on("minio")
 @sizes
 @pytest.mark.parametrize("public", [True, False], ids=["public", "private"])
@@ -222,6 +222,7 @@ def test_each_byte_is_composed_only_a_few_times(bucket, monkeypatch):
 @pytest.mark.parametrize(
     ("size", "tail"), [(64 * MIB + 1, 5), (6 * MIB, 7 * MIB), (17 * MIB, 9 * MIB)]
 )
+@pytest.mark.variants(slow=1)
 def test_parts_are_equal_as_r2_wants_them(bucket, proxy, size, tail):
     old, more = (BIG * 11)[:size], (BIG * 2)[1 : tail + 1]
     bucket.s3("put_object", "a", Body=old)

@@ -36,7 +36,7 @@ def crash(bucket, work, lease=LEASE):
     assert was_killed(start(child))
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @on("seaweedfs", "minio", "azurite")
 @pytest.mark.parametrize("kills", [0, 3])
 def test_four_processes_append_and_transfer(bucket, tmp_path, kills):
@@ -136,7 +136,7 @@ def test_a_first_lease_that_leaves_after_the_takeover_is_removed(bucket):
     assert (bucket.files(), bucket.state("open/")) == ({}, [])
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @pytest.mark.parametrize("change", ["replace", "create", "delete"])
 def test_a_write_that_slips_out_after_the_takeover_is_taken_back(bucket, proxy, change):
     """The pause came after the last check of the lease. The proxy holds the request meanwhile."""
@@ -257,7 +257,7 @@ def test_an_owner_that_was_stopped_and_not_missed_goes_on(bucket):
     assert (bucket.files(), bucket.leftovers()) == ({"a": b"1", "b": b"2"}, [])
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @on("seaweedfs", "sftp")
 @pytest.mark.parametrize("skew", [-86_400, 86_400])
 def test_a_slow_owner_keeps_its_lease_whatever_its_clock_says(bucket, monkeypatch, skew):

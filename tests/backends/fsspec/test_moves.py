@@ -32,6 +32,7 @@ def test_no_content_passes_through_the_client(bucket, proxy):
 
 @on(*CONDITIONAL)
 @pytest.mark.parametrize("detach", [False, True], ids=["live", "by-another"])
+@pytest.mark.variants(slow=4)
 def test_it_rolls_back(bucket, detach):
     bucket.fill({"a": BIG, "d/b": OTHER})
     with sync.open_store(bucket.url, storage_options=bucket.options) as store:

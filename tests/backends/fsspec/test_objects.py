@@ -50,6 +50,7 @@ def described(bucket, name):
 @on(*CONDITIONAL)
 @pytest.mark.parametrize("old", [b"old", BIG], ids=["small", "large"])
 @pytest.mark.filterwarnings("ignore:Sending a large body")
+@pytest.mark.variants(slow=4)
 def test_content_type_and_metadata_survive(bucket, old):
     names, original = ["replace", "append", "move"], ("text/x-mine", {"owner": "team"})
     for name in names:
@@ -223,6 +224,7 @@ def abandon(bucket):
 
 
 @pytest.mark.parametrize("damage", ["edited", "cut", "gone", "newer"])
+@pytest.mark.variants(slow=2)
 def test_a_damaged_journal_is_not_acted_on(bucket, damage):
     name = f"{abandon(bucket)}.record-1"
     record = bucket.read(name)
@@ -248,6 +250,7 @@ def test_a_damaged_journal_is_not_acted_on(bucket, damage):
 
 @on("seaweedfs", "sftp")
 @pytest.mark.parametrize("damage", [(b"pack-1.*.tar", b"../../etc"), (b"batch", b"other")])
+@pytest.mark.variants(slow=2)
 def test_a_memo_that_makes_no_sense_is_settled_by_keep_current(bucket, damage):
     """The record's checksum is right, so it shows only when its operation is to be undone."""
     key = f"{bucket.path}/{abandon(bucket)}.record-1"

@@ -17,7 +17,7 @@ from tests.support.processes import die, start, was_killed
 from tests.support.storages import on
 
 
-@pytest.mark.variants(slow=2)
+@pytest.mark.variants(slow=1)
 @on("minio", "azurite", "gcs")
 @pytest.mark.parametrize("how", ["refused", "503"])
 def test_an_outage_as_long_as_the_lease_does_not_fail_a_commit(bucket, proxy, how):

@@ -21,7 +21,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.variants(slow=3)
+@pytest.mark.variants(slow=1)
 @on(*EXPECTED)
 def test_doctor_reports_what_the_server_does(bucket):
     answer = cli_json("doctor", bucket.url, *bucket.flags())

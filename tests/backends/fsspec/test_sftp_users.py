@@ -137,6 +137,7 @@ def test_a_private_source_stays_private_and_replaces_a_read_only_file(root):
 
 @PADDING
 @pytest.mark.parametrize("modes", [(0o700, 0o644), (0o755, 0o600), (0o770, 0o660)], ids=str)
+@pytest.mark.variants(slow=3)
 def test_a_backup_is_as_readable_as_its_original(root, modes, padding):
     (root / "d").mkdir()
     file(own(root / "d", ANN.id, TEAM, modes[0]) / "a", "secret" + padding, ANN.id, TEAM, modes[1])

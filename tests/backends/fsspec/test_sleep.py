@@ -69,6 +69,7 @@ def test_an_owner_that_slept_wins_its_lease_back_before_it_writes(laptop, tmp_pa
     assert files.cat(["a", "b"]) == {"a": b"1", "b": b"2"}
 
 
+@pytest.mark.variants(slow=1)
 def test_an_owner_that_slept_and_was_taken_over_writes_nothing_more(laptop, bucket, proxy):
     def owner():
         with bucket.open(proxy, lease=1) as store:

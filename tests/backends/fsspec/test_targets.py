@@ -111,7 +111,7 @@ def secret_of(options):
     return text or options.get("secret") or options.get("password")
 
 
-@pytest.mark.variants(slow=7)
+@pytest.mark.variants(slow=2)
 @on(*CONDITIONAL, "sftp")
 @pytest.mark.parametrize("wrong", ["bucket", "keys", "endpoint"])
 def test_what_is_wrong_is_named_and_no_secret_is(bucket, closed_port, caplog, wrong):

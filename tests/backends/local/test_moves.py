@@ -99,6 +99,7 @@ def test_a_move_and_a_later_rewrite_are_undone(disk, data):
 
 
 @SIZES
+@pytest.mark.variants(quick=4, slow=2)
 def test_an_undo_waits_for_that_of_a_later_change(storage, data):
     storage.fill({"a": data})
     with sync.open_store(storage.target) as store:

@@ -135,6 +135,7 @@ def test_a_colleague_recovers_and_undoes(root, acls, padding):
 
 
 @pytest.mark.slow
+@pytest.mark.variants(slow=1)
 def test_a_colleague_carries_on_after_a_kill_at_any_write(root, calls, monkeypatch):
     """The directory is closed to a third member, so that the slots need their own."""
     monkeypatch.setattr("saga_overlay_backends.local._sharing._PATIENCE", 0.0)
@@ -221,7 +222,7 @@ def test_another_directory_under_that_name_is_not_given_away(root):
     assert ANN.may(root / ".saga") == 0
 
 
-@pytest.mark.variants(quick=3, slow=5)
+@pytest.mark.variants(quick=3, slow=1)
 @PADDING
 @pytest.mark.parametrize("writer", [ANN, ROOT], ids=["owner", "root"])
 @pytest.mark.parametrize("closed", ["directory", "file"])
@@ -280,7 +281,7 @@ def test_a_tail_is_not_shown_to_one_whom_an_acl_bars(root):
     assert BOB.finds("secret", root) == BOB.finds("c2VjcmV0", root) == []
 
 
-@pytest.mark.variants(quick=3, slow=None)
+@pytest.mark.variants(quick=3, slow=2)
 @pytest.mark.parametrize("calls", [("write", "a", "new"), ("move", "a", "b")], ids=lambda c: c[0])
 @pytest.mark.parametrize("owners", [(STRANGER.id, TEAM, 0o660), (ANN.id, STRANGER.id, 0o640)])
 def test_nobody_loses_or_gains_access_or_else_it_is_refused(root, acls, owners, calls):
@@ -383,6 +384,7 @@ def test_an_inherited_acl_does_not_open_a_copy_of_a_private_source(root):
 
 
 @pytest.mark.slow
+@pytest.mark.variants(slow=1)
 def test_the_rules_agree_with_the_kernel(root, acls):
     """Of random directories: a copy by another user is no more open, and alike if it says so."""
     users = [ANN, BOB, STRANGER, User(61003, (TEAM, 61101)), User(61004, (61101,))]

@@ -60,7 +60,7 @@ def command(*words):
     ):
         patch.setattr(sys, "argv", ["saga-overlay", *words])
         patch.setattr(sys, "path", sys.path.copy())
-        patch.setattr(Watchdog, "start", lambda _: None)  # The signals stay pytest's.
+        patch.setattr(Watchdog, "start", lambda *_: None)  # The signals stay pytest's.
         main()
     text = output.buffer.getvalue()
     assert ended.value.code in range(6)
