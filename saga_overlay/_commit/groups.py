@@ -28,8 +28,10 @@ _G = TypeVar("_G")
 #: A transaction is small if it has read and changed no more.
 _PATHS: Final = 32
 _BYTES: Final = 256 << 10
-#: How far down the queue a group looks, and how much it takes. It too has to stay small.
-_MEMBERS: Final = 256
+#: How far down the queue a group looks.
+_REACH: Final = 256
+#: It too has to stay small, since all its members wake in one pass of the event loop.
+_MEMBERS: Final = 24
 _GROUP_BYTES: Final = 4 << 20
 
 
@@ -80,7 +82,9 @@ def recruit(
 ) -> list[Member[_G]]:
     """In the order of the queue. None overtakes a transaction that is in its way."""
     members, passed, room = [first], list[Footprint](), _GROUP_BYTES - first.size
-    for place in itertools.islice(queue, _MEMBERS) if len(waiting) > 1 else ():
+    for place in itertools.islice(queue, _REACH) if len(waiting) > 1 else ():
+        if len(members) == _MEMBERS:
+            break
         if place.id == first.id:
             continue
         if (
