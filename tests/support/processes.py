@@ -1,5 +1,6 @@
 """Real processes, really killed."""
 
+import gc
 import itertools
 import json
 import os
@@ -22,6 +23,8 @@ def die(*_):
 
 
 def start(work):
+    # The child must not collect the parent's garbage: that may wait for a native thread it lacks.
+    gc.freeze()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # The parent has idle threads.
         pid = os.fork()
@@ -34,6 +37,7 @@ def start(work):
             traceback.print_exc()
         finally:
             os._exit(code)
+    gc.unfreeze()
     return pid
 
 
