@@ -24,10 +24,13 @@ def die(*_):
 
 def start(work):
     # The child must not collect the parent's garbage: that may wait for a native thread it lacks.
-    gc.freeze()
+    gc.disable()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # The parent has idle threads.
         pid = os.fork()
+    if pid == 0:
+        gc.freeze()
+    gc.enable()
     if pid == 0:
         code = 1
         try:
@@ -37,7 +40,6 @@ def start(work):
             traceback.print_exc()
         finally:
             os._exit(code)
-    gc.unfreeze()
     return pid
 
 
