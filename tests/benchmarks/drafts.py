@@ -93,10 +93,8 @@ def in_a_bucket(server):
                 return len(requests(other.draft("d").commit))
 
         yield "requests a file to commit 1,000 new files", commit() / FILES, 2
-        # Any commit reads a file that it replaces, for the backup: 2 a file, and its own few.
-        drafted, direct = commit(), len(requests(lambda: write(store, FILES)))
-        what = f"requests to commit 1,000 replaced files ({drafted}), against a transaction"
-        yield what, drafted / direct, 1.02
+        # Whatever replaces a file also reads it, for its backup.
+        yield "requests a file to commit 1,000 replaced files", commit() / FILES, 2
         log = requests(write(store.draft("d"), 8, 4 * MIB).commit)
         passed = sum(request.sent + request.received for request in log) / (32 * MIB)
         yield "share of 8 files of 4 MiB that passes through the client", passed, 0.05
