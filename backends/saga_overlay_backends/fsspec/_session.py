@@ -389,15 +389,17 @@ class RemoteSession(Session):
             uploads = [*{*uploads, *state.uploads(data)}]
             keys += [*data, *others, *artifacts]
         state.abandon(uploads)
-        own = lease.keys[-1]
-        remote.discard(sorted(key for key in {*keys, *lease.keys} - {own} if not spared(key)))
+        *earlier, own = lease.keys
+        remote.discard(sorted(key for key in {*keys, *earlier} - {own} if not spared(key)))
         lease.stop()
+        # If it lapsed during that request, it was won back under another name.
+        leases = sorted({own, *lease.keys} - {*earlier})
         # A verdict must outlast any owner that may yet wake up and ask for it.
         lasting = lease.has_zombie or (
             lease.lost and self._verdicts.standing.get(0) is not Verdict.COMMIT
         )
         rounds = () if lasting else (0, 1) if self._role.has_adopted else self._verdicts.rounds_sent
-        last = [own, *map(state.verdict, rounds)]
-        for some in [last] if remote.driver.deletable > 1 else [last[:1], last[1:]]:
+        verdicts = [state.verdict(number) for number in rounds]
+        for some in [leases + verdicts] if remote.driver.deletable > 1 else [leases, verdicts]:
             remote.discard(some)
             self._move(Change.END)

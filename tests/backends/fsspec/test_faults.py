@@ -387,3 +387,21 @@ def test_each_request_fails(bucket, proxy, fault, ending):
             if not rule.fired:
                 break
     assert n > 25
+
+
+@on("azurite")
+def test_a_lease_that_is_won_back_during_the_cleanup_is_deleted_too(bucket, proxy):
+    def slow_cleanup(request):
+        if request.method == "DELETE" and about(request, "claim-"):
+            cleaning.append(request)
+            return Delay(1.5)
+        renews = request.method == "PUT" and about(request, "owner-0")
+        return Answer(403) if cleaning and renews else None
+
+    cleaning = []
+    with bucket.open(proxy, lease=0.5) as store:
+        proxy.rule = slow_cleanup
+        with store.transaction() as tx:
+            tx.write("file", b"new")
+    assert any(about(request, "owner-1") for request in proxy.log)
+    assert (bucket.files(), bucket.state("open")) == ({"file": b"new"}, [])
