@@ -1,12 +1,9 @@
 """All-or-nothing changes to many files, from async Python."""
 
-from saga_overlay._api.draft import Draft
-from saga_overlay._api.functions import open_store, transaction
-from saga_overlay._api.overlays import apply_overlay, freeze_overlay, overlay_digest, plan_overlay
-from saga_overlay._api.store import Store
-from saga_overlay._api.streams import Reader, Writer
-from saga_overlay._api.targets import Target
-from saga_overlay._api.transaction import Participant, Transaction
+import concurrent.futures.thread as _threads  # noqa: F401 (an atexit function could not import it)
+import importlib as _importlib
+import typing as _typing
+
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
@@ -21,7 +18,6 @@ from saga_overlay._model.errors import (
     TransactionClosedError,
     UnsupportedError,
 )
-from saga_overlay._model.plans import Plan
 from saga_overlay._model.results import (
     ABSENT,
     Absent,
@@ -41,6 +37,21 @@ from saga_overlay._model.results import (
     RecoveryReport,
 )
 from saga_overlay._model.steps import Step, StepContext
+
+if _typing.TYPE_CHECKING:
+    from saga_overlay._api.draft import Draft
+    from saga_overlay._api.functions import open_store, transaction
+    from saga_overlay._api.overlays import (
+        apply_overlay,
+        freeze_overlay,
+        overlay_digest,
+        plan_overlay,
+    )
+    from saga_overlay._api.store import Store
+    from saga_overlay._api.streams import Reader, Writer
+    from saga_overlay._api.targets import Target
+    from saga_overlay._api.transaction import Participant, Transaction
+    from saga_overlay._model.plans import Plan
 
 __all__ = [
     "ABSENT",
@@ -89,7 +100,33 @@ __all__ = [
     "transaction",
 ]
 
+#: These are imported when they are first used, since the engine is most of the time to start.
+_DEFERRED = {
+    "_api.draft": ["Draft"],
+    "_api.functions": ["open_store", "transaction"],
+    "_api.overlays": ["apply_overlay", "freeze_overlay", "overlay_digest", "plan_overlay"],
+    "_api.store": ["Store"],
+    "_api.streams": ["Reader", "Writer"],
+    "_api.targets": ["Target"],
+    "_api.transaction": ["Participant", "Transaction"],
+    "_model.plans": ["Plan"],
+}
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any name for one of these.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _DEFERRED.items():
+            if name in names:
+                found = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 # Tracebacks and pickles should name the public module, which will not move.
 for _name in __all__:
-    if isinstance(_public := globals()[_name], type) and issubclass(_public, SagaError):
+    if isinstance(_public := globals().get(_name), type) and issubclass(_public, SagaError):
         _public.__module__ = __name__

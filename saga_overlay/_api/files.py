@@ -24,7 +24,7 @@ from msgspec.structs import replace as with_fields
 from saga_overlay._api.gate import Gate
 from saga_overlay._api.streams import Bytes, Reader, Writer, to_bytes
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.content import chunks, open_local
+from saga_overlay._changes.content import HASHED_BESIDE, beside, chunks, open_local
 from saga_overlay._changes.git_diff import diff_text
 from saga_overlay._changes.refusals import lacks_links, not_a_directory, not_a_file, require_file
 from saga_overlay._changes.review import review
@@ -200,7 +200,11 @@ class Files:
                     "such as 0o644"
                 )
             name = await self._locate_file(name)
-            part, audience = await self._take(name, data)
+            part: Part
+            if type(data) is bytes and len(data) >= HASHED_BESIDE and expected is None:
+                part, audience = await self._take_large(name, data), None
+            else:
+                part, audience = await self._take(name, data)
             if expected is not None:
                 await self._changes.expect(name, expected)
             self._gate.check()
@@ -369,6 +373,19 @@ class Files:
             finally:
                 await writer._discard()
         return await self._keep(path, to_bytes(data, path)), None
+
+    async def _take_large(self, path: str, content: bytes) -> Part:
+        """On disk, the version that it replaces is hashed meanwhile."""
+        changes = self._changes
+        if changes.backend.local_root is None or path in changes.reads.entries:
+            return await self._keep(path, content)
+        monitor = changes.base.monitor.fork()
+
+        def work() -> Part:
+            with beside(lambda: changes.hash_early(path, monitor.tick)):
+                return self._spooler.spill(path, content)
+
+        return await io(work, on_interrupt=monitor.stop)
 
     async def _keep(self, path: str, content: bytes) -> Part:
         if self._spooler.hold(len(content)):

@@ -96,8 +96,9 @@ class Gate:
         """Raise if the caller may no longer stage anything."""
         self.check_process()
         self._check_active()
-        if any(point.discarded and point.gate is self for point in savepoints.get()):
-            raise TransactionClosedError("this task's savepoint was discarded; start a new one")
+        for point in savepoints.get():
+            if point.discarded and point.gate is self:
+                raise TransactionClosedError("this task's savepoint was discarded; start a new one")
 
     def add(self, changes: ChangeSet) -> None:
         """A store that is joined inside a savepoint belongs to that, too."""
@@ -109,7 +110,7 @@ class Gate:
     async def __aenter__(self) -> None:
         self.check_process()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        await self._admission()
+        await self._until(self._admits)
         self._in_flight += 1
         self._entered += 1
         # Staging in memory never waits, so a long loop of it would starve the other tasks.

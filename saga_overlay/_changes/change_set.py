@@ -37,7 +37,7 @@ from saga_overlay._model.paths import ancestors, check_path
 from saga_overlay._model.results import Absent
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._runtime.interrupts import io as in_thread
-from saga_overlay.backend import LEAVES, Entry, Kind, Operation, Skip, link_entry
+from saga_overlay.backend import LEAVES, Entry, Kind, Operation, Skip, Tick, link_entry
 
 _T = TypeVar("_T")
 
@@ -66,6 +66,8 @@ class ChangeSet:
         #: The top layer. Look it up anew after each ``await``.
         self.staged = Staged()
         self.reads = Reads()
+        #: Stored files that were hashed early. Each counts only while its version is the same.
+        self.hashed: dict[str, Entry] = {}
         self.spelling = Spelling(base.backend)
         self.spooler = Spooler(slots or _NoSlots())
         self.overlay = OverlayInfo()
@@ -127,7 +129,7 @@ class ChangeSet:
     def published(self, operations: Iterable[Operation]) -> None:
         """All that was staged is in the store now, by these operations."""
         self.reads.published(operations)
-        self.staged = Staged()
+        self.staged, self.hashed = Staged(), {}
         self.spooler.published()
 
     async def locate(self, path: str, *, new: bool = True, last: bool = True) -> str:
@@ -300,6 +302,13 @@ class ChangeSet:
         if not taken:
             require_file(path, entry.kind)
         return taken[0]
+
+    def hash_early(self, path: str, tick: Tick) -> None:
+        """Spare the commit the hashing of a file that is being replaced. It is no read. Blocks."""
+        with contextlib.suppress(
+            Exception
+        ):  # The commit meets that again, and knows what it means.
+            self.hashed |= self.backend.inspect([path], digest=True, known=self.hashed, tick=tick)
 
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
         """For the work of ``base.look``: what is stored below a prefix. Blocks."""

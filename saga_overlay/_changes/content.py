@@ -33,8 +33,20 @@ if TYPE_CHECKING:
 CHUNK: Final = 1 << 20
 #: How much staged content one transaction keeps in memory.
 _MEMORY: Final = 32 << 20
-#: A piece of this size is worth a second thread, to hash it while it is written.
-_HASHED_BESIDE: Final = 8 << 20
+#: A piece of this size is worth a second thread, to hash something while it is written.
+HASHED_BESIDE: Final = 8 << 20
+
+
+def beside(work: Callable[[], object]) -> contextlib.AbstractContextManager[object]:
+    """Another thread has done ``work``, which must not raise, by the end of the block."""
+    helper = ThreadPoolExecutor(1, thread_name_prefix="saga-overlay-hash")
+    try:
+        helper.submit(work)
+        return helper
+    except RuntimeError:  # No thread is to be had, as when the interpreter exits.
+        helper.shutdown(cancel_futures=True)
+    work()
+    return contextlib.nullcontext()
 
 
 def chunks(file: BinaryIO) -> Iterator[bytes]:
@@ -195,13 +207,8 @@ class Sink:
 
     def _hashing(self, piece: bytes) -> contextlib.AbstractContextManager[object]:
         """The digest has taken the piece in by the end of the block."""
-        if len(piece) >= _HASHED_BESIDE:
-            helper = ThreadPoolExecutor(1, thread_name_prefix="saga-overlay-hash")
-            try:
-                helper.submit(self._digest.update, piece)
-                return helper
-            except RuntimeError:  # No thread is to be had, as when the interpreter exits.
-                helper.shutdown(cancel_futures=True)
+        if len(piece) >= HASHED_BESIDE:
+            return beside(lambda: self._digest.update(piece))
         self._digest.update(piece)
         return contextlib.nullcontext()
 

@@ -103,7 +103,7 @@ class Staged:
         self._children: dict[str, dict[str, None]] = {}
         self._count = 0 if beneath is None else len(beneath)
         self._version = 0
-        self._counted_on = self._made_on = self._version_beneath()
+        self._counted_on = self._made_on = 0 if beneath is None else self._version_beneath()
 
     def __len__(self) -> int:
         """The number of files that are written or deleted."""
@@ -384,8 +384,9 @@ class Staged:
 
     def _stacked(self, name: str) -> MutableMapping[str, Any]:
         # The lowest layer is a plain dict, because a large commit spends its time there.
-        lower = [_own(getattr(layer, name)) for layer in self._lower]
-        return ChainMap({}, *lower) if lower else {}
+        if not self._lower:
+            return {}
+        return ChainMap({}, *[_own(getattr(layer, name)) for layer in self._lower])
 
 
 def _own(mapping: MutableMapping[str, _V]) -> dict[str, _V]:

@@ -27,7 +27,7 @@ from saga_overlay._protocol.claims import NOWHERE, Footprint, Holdings, Obstacle
 from saga_overlay._protocol.history import changes_of
 from saga_overlay._protocol.lifecycle import State
 from saga_overlay._protocol.log import BranchLog
-from saga_overlay._protocol.records import Batch, Claim, Detached, Record, Resumed
+from saga_overlay._protocol.records import Batch, Claim, Detached, Note, Record, Resumed
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.branch_resolver import BranchResolver, release
 from saga_overlay._recovery.recovering_base import RecoveringBase
@@ -211,7 +211,7 @@ class Branch:
                 self.log.add(record)
                 session.log(data)
             else:
-                session.log(data)
+                (session.note if isinstance(record, Note) else session.log)(data)
                 self.log.add(record)
 
     def decide(self, verdict: Verdict) -> None:

@@ -275,9 +275,11 @@ class Coordinator:
         If its turn comes with nobody to take along, it commits alone here.
         """
         is_plain = len(self.branches) == 1 and not (self.undoable or self.monitor.on_event)
-        if not is_plain or (member := self.lead.as_member()) is None:
+        context = self.lead.context
+        is_alone = not context.wait_queue and context.throttle.is_idle
+        if is_alone or not is_plain or (member := self.lead.as_member()) is None:
             return False
-        context, self._member = self.lead.context, member
+        self._member = member
 
         def form_group() -> bool:
             if self.id in context.waiting:
@@ -479,6 +481,7 @@ class _Group:
         whole = self.coordinator
         whole.close()
         whole.locks.skip_the_queue()
+        whole.locks.is_group = True
         logger.debug("transaction %s is a group of %s", whole.id, [m.id for m in self._members])
         try:
             for member in self._members:

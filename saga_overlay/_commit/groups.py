@@ -21,7 +21,8 @@ from saga_overlay._changes.reads import agrees
 from saga_overlay._changes.staged import StagedFile
 from saga_overlay._commit.wait_queue import WaitQueue
 from saga_overlay._model.results import Change
-from saga_overlay._protocol.claims import Footprint
+from saga_overlay._protocol.claims import NOWHERE, Footprint
+from saga_overlay.backend import Entry
 
 _G = TypeVar("_G")
 
@@ -31,7 +32,7 @@ _BYTES: Final = 256 << 10
 #: How far down the queue a group looks.
 _REACH: Final = 256
 #: It too has to stay small, since all its members wake in one pass of the event loop.
-_MEMBERS: Final = 24
+_MEMBERS: Final = 32
 _GROUP_BYTES: Final = 4 << 20
 
 
@@ -59,6 +60,12 @@ class Member(Generic[_G]):
         )
         return is_plain and path not in self.changes.reads.entries
 
+    def seen(self) -> Iterator[tuple[str, tuple[Entry, str | None]]]:
+        """What it has read, and in which version if that matters."""
+        for changes in filter(None, (self.changes, self.private)):
+            for path, entry in changes.reads.entries.items():
+                yield path, (entry, changes.reads.versions.get(path))
+
 
 def size_if_small(*sets: ChangeSet | None) -> int | None:
     """The bytes that change sets hold, if they only write, append to and delete a few files."""
@@ -81,23 +88,56 @@ def recruit(
     first: Member[_G], waiting: Mapping[str, Member[_G]], queue: WaitQueue
 ) -> list[Member[_G]]:
     """In the order of the queue. None overtakes a transaction that is in its way."""
-    members, passed, room = [first], list[Footprint](), _GROUP_BYTES - first.size
+    group, passed = _Roster(first), list[Footprint]()
     for place in itertools.islice(queue, _REACH) if len(waiting) > 1 else ():
-        if len(members) == _MEMBERS:
+        if len(group.members) == _MEMBERS:
             break
         if place.id == first.id:
             continue
         if (
             (next_one := waiting.get(place.id))
-            and next_one.size <= room
             and not any(_contested(place.footprint, other) for other in passed)
-            and all(_go_together(member, next_one) for member in members)
+            and group.admits(next_one)
         ):
-            members.append(next_one)
-            room -= next_one.size
+            group.add(next_one)
         else:
             passed.append(place.footprint)
-    return members
+    return group.members
+
+
+class _Roster(Generic[_G]):
+    """The members so far, summed up so that a candidate need not be compared with each."""
+
+    def __init__(self, first: Member[_G]) -> None:
+        self.members: list[Member[_G]] = []
+        self._room = _GROUP_BYTES
+        self._footprint = NOWHERE
+        self._appended: set[str] = set()
+        self._seen: dict[str, tuple[Entry, str | None]] = {}
+        self.add(first)
+
+    def admits(self, member: Member[_G]) -> bool:
+        if member.size > self._room:
+            return False
+        for path in _contested(self._footprint, member.footprint):
+            if not (path in self._appended and member.only_appends(path)):
+                return False
+        # Where two have read a file, one of them may have seen an older version.
+        for path, (entry, version) in member.seen():
+            if (ours := self._seen.get(path)) and not (
+                agrees(ours[0], entry) and ours[1] == version
+            ):
+                return False
+        return True
+
+    def add(self, member: Member[_G]) -> None:
+        self.members.append(member)
+        self._room -= member.size
+        self._footprint |= member.footprint
+        self._appended.update(filter(member.only_appends, member.changes.staged.files))
+        for path, seen in member.seen():
+            if path not in self._seen or seen[0].sha256 is not None:
+                self._seen[path] = seen
 
 
 def merge(source: ChangeSet, into: ChangeSet) -> None:
@@ -146,19 +186,3 @@ def _tail(file: StagedFile | None) -> bytes:
 
 def _contested(one: Footprint, other: Footprint) -> frozenset[str]:
     return one.contested(other) if one.meets(other) else frozenset()
-
-
-def _go_together(one: Member[_G], other: Member[_G]) -> bool:
-    if not all(
-        one.only_appends(path) and other.only_appends(path)
-        for path in _contested(one.footprint, other.footprint)
-    ):
-        return False
-    # Where both have read a file, one of them may have seen an older version.
-    return all(
-        agrees(mine.reads.entries[path], theirs.reads.entries[path])
-        and mine.reads.versions.get(path) == theirs.reads.versions.get(path)
-        for mine, theirs in ((one.changes, other.changes), (one.private, other.private))
-        if mine and theirs
-        for path in mine.reads.entries.keys() & theirs.reads.entries.keys()
-    )

@@ -42,6 +42,7 @@ class LockManager:
     def __init__(self, id: str, timeout: float, monitor: Monitor, branches: list[Branch]) -> None:
         self.id = id
         self.timeout = timeout
+        self.is_group = False
         self._monitor = monitor
         self._branches = branches
         #: It has been through the wait queues. With claims it must not queue behind anyone.
@@ -105,23 +106,26 @@ class LockManager:
         if not self._has_queued and (queues := [b for b, paths in wanted.items() if paths]):
             self._has_queued = True
             # All at once, so that two transactions stand in the same order in every queue.
-            self._places = [b.context.wait_queue.join(self.id, wanted[b]) for b in queues]
+            self._places = [b.context.wait_queue.join(self.id, wanted[b], since) for b in queues]
             for branch, place in zip(queues, self._places, strict=True):
-                since = await self._queue(branch.context.wait_queue, place, since)
+                place.moved = since
+                since = await self._queue(branch.context.wait_queue, place)
         cleared: set[str] = set()
         met: dict[str, float] = {}
+        throttle = self._branches[0].context.throttle
         while True:
-            async with self._branches[0].context.throttle.admit():
+            began = await throttle.enter(self.id, is_group=self.is_group)
+            try:
                 if is_called_off():
                     return
-                began = anyio.current_time()
-                if not (
-                    found := await io(
-                        lambda: attempt(wanted), at=self.at, on_interrupt=self._monitor.stop
-                    )
-                ):
-                    self._move_up(anyio.current_time(), None)
-                    return
+                found = await io(
+                    lambda: attempt(wanted), at=self.at, on_interrupt=self._monitor.stop
+                )
+            finally:
+                throttle.leave(self.id)
+            if not found:
+                self._move_up(anyio.current_time(), None)
+                return
             branch, obstacle = found
             # Each gets the whole timeout. The first ones may have held up the queue already.
             met = {id: met.get(id, began if met else since) for id in obstacle.crowd}
@@ -165,14 +169,13 @@ class LockManager:
         patience = min(0.002 + waited / 8, 0.05 + waited / 50, 0.5)
         await anyio.sleep(max(patience, min(4 * cost, 1.0)) * random.uniform(0.5, 1))
 
-    async def _queue(self, wait_queue: WaitQueue, place: Place, since: float) -> float:
+    async def _queue(self, wait_queue: WaitQueue, place: Place) -> float:
         """Wait for those in front. Returns when the queue last moved."""
-        place.moved = since
         while ahead := wait_queue.ahead(self.id):
             obstacle, front = ahead
             place.behind = front
-            await self._wait(obstacle, place.moved, front.left.wait)
-            culprit, left = place.catch_up(), front.left.is_set()
+            await self._wait(obstacle, place.moved, front.wait)
+            culprit, left = place.catch_up(), front.has_left
             if left and front.served:
                 place.moved, place.held_by = anyio.current_time(), None
             elif left:

@@ -48,7 +48,7 @@ class Planner:
         validated: Validated,
     ) -> None:
         self.backend, self.spooler = changes.backend, changes.spooler
-        self.staged, self.reads = changes.staged, changes.reads
+        self.staged, self.reads, self._hashed = changes.staged, changes.reads, changes.hashed
         self.log, self.monitor, self.next_slot, self.session = log, monitor, next_slot, session
         #: The base of each path that has been looked at under the claims.
         self.found, self._glimpsed = validated.bases, validated.entries
@@ -125,6 +125,10 @@ class Planner:
         copied = {file.base for file in files.values() if file and file.base}
         if rest := [path for path in copied if path not in self.found]:
             self.found |= self.backend.inspect(rest, digest=True, tick=self.monitor.tick)
+        if rest := [path for path in self._hashed if path in files and path not in self.found]:
+            self.found |= self.backend.inspect(
+                rest, digest=True, known=self._hashed, tick=self.monitor.tick
+            )
         likes = {file.like: None for file in files.values() if file and file.like}
         if rest := [path for path in {**files, **removed, **likes} if path not in self.found]:
             self.found |= self.backend.bases(rest, self.monitor.tick)

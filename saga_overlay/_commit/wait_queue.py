@@ -6,25 +6,32 @@ This is for speed and fairness alone. The claims in the storage are what keeps t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import anyio
+from msgspec import Struct
 
 from saga_overlay._protocol.claims import Footprint, Obstacle, Reaction
 
 
-@dataclass
-class Place:
+class Place(Struct, eq=False):
     id: str
     footprint: Footprint
     #: When the queue last moved, as far as this one has noticed.
-    moved: float = field(default_factory=anyio.current_time)
+    moved: float
     #: It has won its files.
     served: bool = False
     #: The one in front that it is waiting for, or else the id of one in the storage.
     behind: Place | None = None
     held_by: str | None = None
-    left: anyio.Event = field(default_factory=anyio.Event)
+    has_left: bool = False
+    #: It is made for the first that waits, since mostly none does.
+    left: anyio.Event | None = None
+
+    async def wait(self) -> None:
+        """Until it has left the queue."""
+        if not self.has_left:
+            self.left = self.left or anyio.Event()
+            await self.left.wait()
 
     def catch_up(self) -> str:
         """Take in the progress of those in front, and name the one that holds them all up."""
@@ -46,9 +53,9 @@ class WaitQueue:
         """From the front."""
         return iter(self._queue.values())
 
-    def join(self, id: str, footprint: Footprint) -> Place:
+    def join(self, id: str, footprint: Footprint, now: float) -> Place:
         """Take a place at the back."""
-        return self._queue.setdefault(id, Place(id, footprint))
+        return self._queue.setdefault(id, Place(id, footprint, now))
 
     def ahead(self, id: str) -> tuple[Obstacle, Place] | None:
         """The nearest transaction in front that is in the way."""
@@ -63,4 +70,6 @@ class WaitQueue:
 
     def leave(self, id: str) -> None:
         if place := self._queue.pop(id, None):
-            place.left.set()
+            place.has_left = True
+            if place.left is not None:
+                place.left.set()

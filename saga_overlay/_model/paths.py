@@ -17,6 +17,8 @@ STATE_DIRECTORY: Final = ".saga"
 PRIVATE: Final = f"{STATE_DIRECTORY}/private"
 #: Ends the name of each private entry, and of no directory of theirs.
 ENTRY_SUFFIX: Final = ".entry"
+#: Most paths are like this, and so in normal form and within every limit.
+_PLAIN: Final = re.compile(rf"(?=.{{1,{limits.NAME_BYTES}}}$)\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
 def check_prefix(given: object) -> str:
@@ -26,6 +28,8 @@ def check_prefix(given: object) -> str:
 
 def check_path(given: object, *, new: bool = False) -> str:
     """Return the normal form of a file's path. It is ``new`` if the call may create the file."""
+    if type(given) is str and _PLAIN.fullmatch(given):
+        return given
     path, is_directory = check_entry(given, new=new)
     if is_directory:
         raise _refuse(_text(given), "ends as a directory's does; add the name of a file")

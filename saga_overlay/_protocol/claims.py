@@ -32,7 +32,9 @@ class _Paths:
 
     @cached_property
     def _above(self) -> frozenset[str]:
-        above = with_ancestors(path.rpartition("/")[0] for path in self.paths if path)
+        if not self.paths:
+            return self.paths
+        above = with_ancestors({path.rpartition("/")[0] for path in self.paths if path})
         if STATE_DIRECTORY in above and all(is_private(path) for path in self.paths if path):
             above.remove("")
         return frozenset(above)
@@ -147,14 +149,13 @@ class Holdings:
     """A footprint that grows in place, so that each addition costs only what it adds."""
 
     def __init__(self, first: Footprint = NOWHERE) -> None:
-        self.clear()
-        self.add(first)
+        self._reads, self._writes = set(first._reads.paths), set(first._writes.paths)
 
     def __bool__(self) -> bool:
         return bool(self._reads or self._writes)
 
     def clear(self) -> None:
-        self._reads, self._writes = set[str](), set[str]()
+        self._reads, self._writes = set(), set()
 
     def add(self, footprint: Footprint) -> None:
         self._reads |= footprint._reads.paths

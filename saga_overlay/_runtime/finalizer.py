@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
@@ -32,7 +31,7 @@ class Finalizer:
         self._unwatch: Callable[[], None] = lambda: None
         self._is_busy: Callable[[], bool] = lambda: False
         self._lost = False
-        self._over = threading.Event()
+        self._is_over = False
 
     def watch(self, is_busy: Callable[[], bool]) -> None:
         """Count the owner as lost also when its loop ends, or the interpreter exits.
@@ -46,7 +45,7 @@ class Finalizer:
     def release(self) -> None:
         """The owner has seen to it."""
         if self._is_due():
-            self._over.set()
+            self._is_over = True
             self._unwatch()
             _watched.pop(id(self), None)
 
@@ -69,14 +68,14 @@ class Finalizer:
         def abandon() -> None:
             with _logging_failure():
                 self._abandon()
-            self._over.set()
+            self._is_over = True
 
         if self._is_due():
             self._lost = True
             interrupts.start_in_background(abandon)
 
     def _is_due(self) -> bool:
-        return os.getpid() == self._pid and not (self._over.is_set() or sys.is_finalizing())
+        return os.getpid() == self._pid and not (self._is_over or sys.is_finalizing())
 
     def _end_at_exit(self) -> bool:
         """Whether there is something to wait for."""
@@ -103,8 +102,9 @@ def _end_all() -> None:
     # A list of references is made in one step, while daemon threads go on opening transactions.
     found = [reference() for reference in _watched.valuerefs()]
     ending = [finalizer for finalizer in found if finalizer and finalizer._end_at_exit()]
-    for finalizer in ending:
-        finalizer._over.wait(max(deadline - time.monotonic(), 0))
+    # By polling, which spares every transaction an event.
+    while not all(finalizer._is_over for finalizer in ending) and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 os.register_at_fork(after_in_child=_watched.clear)

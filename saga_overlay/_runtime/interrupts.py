@@ -47,7 +47,8 @@ def is_dropped(error: BaseException | None = None) -> bool:
 
     That is so in a coroutine that is closed, and not in an async generator's ``aclose()``.
     """
-    error, seen = error or sys.exception(), set[int]()
+    error = error or sys.exception()
+    seen: set[int] = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, GeneratorExit):
             thrown_in = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
@@ -60,16 +61,22 @@ def is_dropped(error: BaseException | None = None) -> bool:
 
 
 def on_asyncio() -> bool:
+    return _asyncio_loop() is not None
+
+
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    """Outside its tasks a running loop does not count, since it may be a host to trio."""
     try:
-        return asyncio.current_task() is not None
+        loop = asyncio.get_running_loop()
     except RuntimeError:
-        return False
+        return None
+    return None if asyncio.current_task(loop) is None else loop
 
 
 def loop_caller() -> Callable[[Callable[[], object]], object]:
     """A function that any thread can use to run a callback on this event loop."""
-    if on_asyncio():
-        return asyncio.get_running_loop().call_soon_threadsafe
+    if (loop := _asyncio_loop()) is not None:
+        return loop.call_soon_threadsafe
     import trio
 
     return trio.lowlevel.current_trio_token().run_sync_soon
@@ -90,8 +97,8 @@ class EventLoop:
     """The running event loop, for other threads to refer to."""
 
     def __init__(self) -> None:
-        self._asyncio = asyncio.get_running_loop() if on_asyncio() else None
-        self._call = loop_caller()
+        self._asyncio = loop = _asyncio_loop()
+        self._call = loop_caller() if loop is None else loop.call_soon_threadsafe
 
     def spawn(
         self, work: Callable[[], Coroutine[Any, Any, None]], then: Callable[[], None] = lambda: None
@@ -303,8 +310,8 @@ class Shield:
 
     async def _in_thread(self, work: Callable[[], _T], start: _Start) -> _T:
         done, call = anyio.Event(), loop_caller()
-        results, errors = list[_T](), list[BaseException]()
-
+        results: list[_T] = []
+        errors: list[BaseException] = []
         busy = self._busy = threading.Lock()
         busy.acquire()
 

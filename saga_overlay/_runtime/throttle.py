@@ -1,46 +1,51 @@
-"""Keeps a burst of small commits from starving the event loop.
+"""Keeps a burst of small commits from starving the event loop, and gathers them into groups.
 
 Each worker thread competes with the loop for the interpreter's lock, and a few already keep a disk
-busy. So only a few commits start at a time. One that turns out to be slow no longer counts, and so
-holds nobody up.
+busy. So only a few commits start at a time, and none beside a group: they are cheaper in the next.
+One that turns out to be slow no longer counts, and so holds nobody up.
 """
 
-import contextlib
-from collections.abc import AsyncIterator
 from typing import Final
 
 import anyio
 
-_AT_ONCE: Final = 3
-#: The seconds for which one counts.
+_PLACES: Final = 3
+#: The seconds for which a commit counts.
 _BRIEF: Final = 0.025
 
 
 class Throttle:
     def __init__(self) -> None:
-        #: Until when each counts.
-        self._running: dict[object, float] = {}
+        #: By id: until when each of its places counts.
+        self._running: dict[str, list[float]] = {}
         self._queue = anyio.Lock(fast_acquire=True)
         self._waiting = 0
         self._ended: anyio.Event | None = None
 
-    @contextlib.asynccontextmanager
-    async def admit(self) -> AsyncIterator[None]:
-        if self._waiting or len(self._running) >= _AT_ONCE:
+    @property
+    def is_idle(self) -> bool:
+        return not (self._running or self._waiting)
+
+    async def enter(self, id: str, *, is_group: bool) -> float:
+        """Returns the time. :meth:`leave` must follow."""
+        if not self.is_idle:
             await self._room()
-        self._running[token := object()] = anyio.current_time() + _BRIEF
-        try:
-            yield
-        finally:
-            del self._running[token]
-            if self._ended is not None:
-                self._ended.set()
+        now = anyio.current_time()
+        self._running[id] = [now + _BRIEF] * (_PLACES if is_group else 1)
+        return now
+
+    def leave(self, id: str) -> None:
+        del self._running[id]
+        if self._ended is not None:
+            self._ended.set()
 
     async def _room(self) -> None:
+        if not self._waiting and len(self._counted()) < _PLACES:
+            return
         self._waiting += 1
         try:
             async with self._queue:
-                while len(counted := self._counted()) >= _AT_ONCE:
+                while len(counted := self._counted()) >= _PLACES:
                     self._ended = anyio.Event()
                     with anyio.CancelScope(deadline=counted[0]):
                         await self._ended.wait()
@@ -49,4 +54,4 @@ class Throttle:
 
     def _counted(self) -> list[float]:
         now = anyio.current_time()
-        return [until for until in self._running.values() if until > now]
+        return [until for places in self._running.values() for until in places if until > now]

@@ -71,6 +71,10 @@ class Session(abc.ABC):
     def log(self, record: bytes) -> None:
         """Append a record, and make it, the claims and all that was prepared durable."""
 
+    def note(self, record: bytes) -> None:
+        """Append a record that need only be durable once a verdict is."""
+        self.log(record)
+
     @abc.abstractmethod
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
         """Compare-and-swap each path, durably. Raise :class:`ConflictError` on a mismatch."""

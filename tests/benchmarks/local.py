@@ -1,12 +1,14 @@
 """Compares a transaction with the durable loop, and measures memory for a large file.
 
-    python -m tests.benchmarks.local [--dir DIRECTORY] [--files N ...] [--large-mib N]
+    python -m tests.benchmarks.local [--dir DIRECTORY] [--files N ...] [--large-mib N] [--noisy]
 
 The two take turns within one run, and the medians are compared. Exits 1 if a target is missed.
+The floor is the time in the commit's system calls, plus that of one hop to a thread and back.
 """
 
 import argparse
 import asyncio
+import contextlib
 import os
 import resource
 import statistics
@@ -17,8 +19,13 @@ import time
 from pathlib import Path
 
 import saga_overlay as so
+from saga_overlay_backends.local import _system
+from saga_overlay_backends.local._volume import volume_of
+from tests.benchmarks import floor
 
-TARGETS = {1: 2.75, 10: 0.85, 100: 0.5, 1000: 0.4, 10_000: 0.35}
+#: On ext4 without a journal, and with one.
+TARGETS = {1: (2.25, 1.7), 10: (0.75, 0.5), 1000: (0.35, 0.2), 10_000: (0.35, 0.2)}
+UNDOABLE_OR_KEYED = 1.3
 MEMORY_TARGET_MIB = 100
 MIB = 1 << 20
 
@@ -37,30 +44,74 @@ def durable_loop(root, files):
         os.close(directory)
 
 
-async def transaction(store, files):
-    async with store.transaction() as tx:
+async def transaction(store, files, kind="plain"):
+    async def write(tx):
         for name, data in files.items():
             await tx.write(name, data)
 
+    if kind == "keyed":
+        await store.run(write, key=os.urandom(16).hex())
+    else:
+        async with store.transaction(undoable=kind == "undoable") as tx:
+            await write(tx)
 
-async def compare(folder, count, rounds):
-    """The median seconds of the loop and of a transaction, each replacing ``count`` files."""
-    theirs, ours = folder / f"loop-{count}", folder / f"saga-{count}"
+
+async def seconds(work):
+    start = time.perf_counter()
+    await work
+    return time.perf_counter() - start
+
+
+async def compare(folder, count, kind, rounds):
+    """The median seconds of the loop, of a transaction and of its floor, for ``count`` files."""
+    theirs, ours = folder / f"loop-{count}-{kind}", folder / f"saga-{count}-{kind}"
     theirs.mkdir()
-    times = {"loop": [], "saga": []}
+
+    async def loop():
+        start = time.perf_counter()
+        durable_loop(theirs, files)
+        return time.perf_counter() - start
+
+    async def saga():
+        return await seconds(transaction(store, files, kind))
+
+    async def least():
+        with floor.system_calls() as watch:
+            await transaction(store, files, kind)
+        _system.reaper.wait()
+        return watch.seconds + await seconds(asyncio.to_thread(int))
+
+    times = {loop: [], saga: [], least: []}
     async with so.open_store(ours) as store:
         for round in range(rounds + 1):
             files = {f"f{n}": os.urandom(4096) for n in range(count)}
-            for side in ("loop", "saga") if round % 2 else ("saga", "loop"):
-                start = time.perf_counter()
-                if side == "loop":
-                    durable_loop(theirs, files)
-                else:
-                    await transaction(store, files)
+            for side in (loop, saga, least) if round % 2 else (least, saga, loop):
+                taken = await side()
+                _system.reaper.wait()  # Or what it still frees would slow the loop.
                 if round:  # The first round creates the files.
-                    times[side].append(time.perf_counter() - start)
+                    times[side].append(taken)
     assert all((ours / name).read_bytes() == data for name, data in files.items())
-    return statistics.median(times["loop"]), statistics.median(times["saga"])
+    return map(statistics.median, times.values())
+
+
+def has_journal(folder):
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        return not volume_of(descriptor).tears
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def neighbour(folder):
+    """Another process keeps 64 MiB dirty on the same file system."""
+    script = "while True:\n file.seek(0); file.write(bytes(64 << 20)); time.sleep(0.5)"
+    start = "import sys, time; file = open(sys.argv[1], 'wb')\n"
+    with subprocess.Popen([sys.executable, "-c", start + script, folder / "noise"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 async def exercise_large_file(folder, mib):
@@ -91,7 +142,8 @@ def own_peak_mib():
 
 def peak_mib(folder, mib):
     """The peak resident memory of a fresh process that handles a file of ``mib`` MiB."""
-    command = [sys.executable, __file__, "--child", "--dir", folder, "--large-mib", str(mib)]
+    command = [sys.executable, "-m", __spec__.name, "--child", "--dir", folder]
+    command += ["--large-mib", str(mib)]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -106,6 +158,7 @@ def main():
     parser.add_argument("--dir", type=Path, default=".", help="on the file system to measure")
     parser.add_argument("--files", type=int, nargs="+", default=list(TARGETS))
     parser.add_argument("--large-mib", type=int, default=1024, help="0 leaves it out")
+    parser.add_argument("--noisy", action="store_true", help="beside a process that writes")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -113,16 +166,25 @@ def main():
         print(own_peak_mib())
         return 0
     lines = []
-    with tempfile.TemporaryDirectory(dir=options.dir, prefix="benchmark-") as name:
-        print(f"{'files':>6} {'rounds':>6} {'loop ms':>9} {'saga ms':>9} {'ratio':>6}")
+    with contextlib.ExitStack() as stack:
+        name = stack.enter_context(
+            tempfile.TemporaryDirectory(dir=options.dir, prefix="benchmark-")
+        )
+        if options.noisy:
+            stack.enter_context(neighbour(Path(name)))
+        print(f"{'files':>6} {'':8} {'rounds':>6} {'loop ms':>9} {'saga ms':>9}  ratio  floor")
         for count in options.files:
-            rounds = max(11, min(501, 3000 // count)) if count < 10_000 else 3
-            loop, saga = asyncio.run(compare(Path(name), count, rounds))
-            lines.append(
-                f"{count:>6} {rounds:>6} {loop * 1e3:>9.2f} {saga * 1e3:>9.2f} "
-                f"{saga / loop:>6.2f}  {verdict(saga / loop, TARGETS.get(count))}"
-            )
-            print(lines[-1], flush=True)
+            rounds = max(7, min(301, 1500 // count)) if count < 10_000 else 3
+            for kind in ("plain", "undoable", "keyed") if count == 1 else ("plain",):
+                loop, saga, least = asyncio.run(compare(Path(name), count, kind, rounds))
+                target = TARGETS[count][has_journal(name)] if count in TARGETS else None
+                if kind != "plain":
+                    target = round(target * UNDOABLE_OR_KEYED, 2)
+                lines.append(
+                    f"{count:>6} {kind:8} {rounds:>6} {loop * 1e3:>9.2f} {saga * 1e3:>9.2f} "
+                    f"{saga / loop:>6.2f} {least / loop:>6.2f}  {verdict(saga / loop, target)}"
+                )
+                print(lines[-1], flush=True)
         if options.large_mib:
             peak = peak_mib(name, options.large_mib)
             lines.append(

@@ -63,7 +63,7 @@ from saga_overlay_backends.local._space import (
     transactions,
 )
 from saga_overlay_backends.local._state import save, store_ids
-from saga_overlay_backends.local._system import Place, opened
+from saga_overlay_backends.local._system import Owned, Place, opened
 from saga_overlay_backends.local._tree import Explained, LinkInPathError, PinnedTree, Tree, failure
 from saga_overlay_backends.local._version import Version
 
@@ -96,6 +96,8 @@ class LocalBackend(Backend):
         path = os.fspath(root)
         with Explained("open", path):
             self._root = Root(path, create=create and not read_only, durable=durable)
+        self._local_root = Path(self._root.path)
+        self._state_path = os.path.join(self._root.path, STATE_DIRECTORY)
         self._durable = durable
         self._read_only = read_only
         self._renames = Renames(durable)
@@ -138,7 +140,7 @@ class LocalBackend(Backend):
 
     @property
     def local_root(self) -> Path:
-        return Path(self._root.path)
+        return self._local_root
 
     @property
     def fold(self) -> folding.Fold | None:
@@ -329,7 +331,7 @@ class LocalBackend(Backend):
             try:
                 with journal_format.reading(Place(state, f"{id}.journal")) as descriptor:
                     data = journal_format.read(descriptor)
-                    origin = journal_format.origin_of(state, descriptor)
+                    origin = journal_format.origin_of(os.fstat(state), os.fstat(descriptor))
             except OSError as error:
                 if error.errno not in _GONE:
                     raise
@@ -444,23 +446,18 @@ class LocalBackend(Backend):
         state = self._root.state(create=not adopting)
         if state is None:
             return None
-        space = Space(
-            state, id, self._durable, predictable=self._renames.exchanges and not adopting
-        )
-        parts: list[Space | Tree | JournalFile] = [space]
+        parts: list[Owned | Space | Tree | JournalFile] = [Owned(state)]
         try:
+            predictable = self._renames.exchanges and not adopting
+            parts[0] = space = Space(state, id, self._durable, predictable=predictable)
             parts.append(tree := PinnedTree(self._root.descriptor()))
             journal = self._lock(space, adopting)
             if journal is None:
                 return None
             parts.append(journal)
+            root = self._root
             disk = Disk(
-                tree,
-                self._root.mount,
-                space,
-                self._renames,
-                self._durable,
-                recovering=adopting,
+                tree, root.mount, root.volume, space, self._renames, self._durable, adopting
             )
             session = LocalSession(self._root, disk, journal)
             if adopting:
@@ -474,7 +471,7 @@ class LocalBackend(Backend):
     def _lock(self, space: Space, adopting: bool) -> JournalFile | None:
         remote = self._root.volume.remote
         if not adopting:
-            journal = JournalFile.create(space.journal, self._durable, remote=remote)
+            journal = JournalFile.create(space, self._durable, remote=remote)
             self._journals[space.id] = journal
             return journal
         # Slots that have lost their journal get an empty one, for the sake of its lock.
@@ -486,7 +483,7 @@ class LocalBackend(Backend):
 
     @contextlib.contextmanager
     def _state(self) -> Iterator[int | None]:
-        with Explained("use", os.path.join(self._root.path, STATE_DIRECTORY)):
+        with Explained("use", self._state_path):
             state = self._root.state(create=False)
             try:
                 yield state

@@ -31,7 +31,7 @@ from saga_overlay_backends.local._renames import complete_swap
 from saga_overlay_backends.local._space import held
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
 from saga_overlay_backends.local._tree import LinkInPathError, identity
-from saga_overlay_backends.local._version import Version, signature
+from saga_overlay_backends.local._version import has_signature
 
 
 def observe(disk: Disk, operation: Operation) -> Observation:
@@ -149,7 +149,7 @@ def is_stray(disk: Disk, operation: Operation, *, committed: bool) -> bool:
     slot = disk.space.slot(operation.slot)
     # The owner hashed it when it was displaced, and only an open descriptor could reach it since.
     status = slot.stat() if committed and not disk.recovering else None
-    if status is not None and Version.of(operation.before).signature == signature(status):
+    if status is not None and has_signature(operation.before, status):
         return False
     if _is_moved_elsewhere(disk, operation, slot, committed=committed):
         return False

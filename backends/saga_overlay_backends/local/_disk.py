@@ -3,7 +3,8 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from saga_overlay.backend import Entry, Operation
 from saga_overlay_backends.local import _system as system
@@ -14,11 +15,11 @@ from saga_overlay_backends.local._tree import PinnedTree
 from saga_overlay_backends.local._volume import Volume
 
 
-@dataclass
-class Disk:
+class Disk(Struct, eq=False):
     tree: PinnedTree
     #: That of the root.
     mount: object
+    volume: Volume
     space: Space
     renames: Renames
     durable: bool
@@ -28,7 +29,6 @@ class Disk:
     tried: set[int] = field(default_factory=set)
     #: The journal was copied here, so inode numbers mean nothing and modes little.
     copied: bool = False
-    volume: Volume = field(default_factory=Volume)
     dirty_directories: set[str] = field(default_factory=set)
     dirty_files: set[str] = field(default_factory=set)
     #: Notes of offsets, and removed directories: unflushed, one can come back with its files in it.
@@ -68,7 +68,7 @@ class Disk:
         One that is removed and made again could reach the disk twice, or as the wrong one. One in
         a directory that is still in its slot there would pass for someone else's.
         """
-        if self.tears and (path in self.vacated or path.rpartition("/")[0] in self.arrived):
+        if (path in self.vacated or path.rpartition("/")[0] in self.arrived) and self.tears:
             self.flush()
 
     def flush(self) -> None:

@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from saga_overlay.backend import LEAVES, MISSING, Entry, Kind, Tick, link_entry, no_tick, sample_of
 from saga_overlay_backends.local import _metadata as metadata
 from saga_overlay_backends.local._system import SAFELY, Place, opened
-from saga_overlay_backends.local._version import BARE, RACY, Version, signature
+from saga_overlay_backends.local._version import (
+    BARE,
+    RACY,
+    Version,
+    has_signature,
+    has_stamp,
+    signature,
+)
 
 CHUNK: Final = 1 << 20
 #: Up to this size a file is hashed again where it matters most, whatever its timestamps say.
@@ -32,7 +39,7 @@ def is_racy(stamp: int, now: int) -> bool:
 
 
 def is_inode(status: os.stat_result, entry: Entry) -> bool:
-    return Version.of(entry).inode == str(status.st_ino)
+    return entry.version.startswith(f"{status.st_ino}:")
 
 
 def same_inode(one: Entry, other: Entry) -> bool:
@@ -52,11 +59,8 @@ def untouched(status: os.stat_result, entry: Entry, in_place: bool) -> bool:
     """
     if entry.moved is not None:
         return is_moved_file(status, entry)
-    version = Version.of(entry)
     ignores_ctime = in_place or status.st_nlink > 1 or entry.shared
-    return version.signature == signature(status) and (
-        ignores_ctime or version.stamp == str(status.st_ctime_ns)
-    )
+    return has_signature(entry, status) if ignores_ctime else has_stamp(entry, status)
 
 
 def has_only(entry: Entry, status: os.stat_result) -> bool:
@@ -172,11 +176,10 @@ def holds(place: Place, entry: Entry, *, thorough: bool = False) -> bool:
         return False
     if entry.moved is not None:
         return is_moved_file(status, entry)
-    version = Version.of(entry)
-    if version.signature == signature(status):
-        if not (version.racy or (thorough and status.st_size <= _SMALL)):
+    if has_signature(entry, status):
+        if not (entry.version.endswith(RACY) or (thorough and status.st_size <= _SMALL)):
             return True
-    elif not version.has_access_of(status):
+    elif not Version.of(entry).has_access_of(status):
         return False
     try:
         descriptor = place.open()

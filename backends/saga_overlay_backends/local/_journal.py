@@ -10,13 +10,14 @@ import re
 import stat
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
 from saga_overlay.backend import JOURNAL_BYTES, JournalError, RefusedError, Verdict
 from saga_overlay_backends.local import _sharing as sharing
-from saga_overlay_backends.local._system import Place, flush, refresh_open, write_all
+from saga_overlay_backends.local._space import Space
+from saga_overlay_backends.local._system import Owned, Place, flush, refresh_open, write_all
 
 FORMAT: Final = 2
 CLAIM: Final = b"claim"
@@ -53,20 +54,18 @@ class Contents:
     records: list[bytes] = field(default_factory=list)
     #: Each with the offset of its line.
     verdicts: list[tuple[Verdict, int]] = field(default_factory=list)
+    last_record: tuple[bytes, int] | None = None
     length: int = 0
     claims_end: int = 0
 
 
-def _checksum(offset: int, *body: bytes) -> bytes:
+def _checksum(offset: int, start: bytes, rest: bytes = b"") -> bytes:
     # Seeded with the offset, so that a line that was moved fails too.
-    value = offset & 0xFFFFFFFF
-    for part in body:
-        value = zlib.crc32(part, value)
-    return b"%08x" % value
+    return b"%08x" % zlib.crc32(rest, zlib.crc32(start, offset & 0xFFFFFFFF))
 
 
 def _line(kind: bytes, payload: bytes, offset: int) -> bytes:
-    return b"".join([_checksum(offset, kind, b" ", payload), b" ", kind, b" ", payload, b"\n"])
+    return b"%s %s %s\n" % (_checksum(offset, kind + b" ", payload), kind, payload)
 
 
 def _open(place: Place, flags: int) -> int:
@@ -78,9 +77,9 @@ def _open(place: Place, flags: int) -> int:
         raise
 
 
-def _create(place: Place) -> int:
+def _create(place: Place, *, shared: bool) -> int:
     flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-    if not sharing.is_shared(os.fstat(place.directory)):
+    if not shared:
         return place.open(flags)
     # It gets its name last, because a journal that others cannot read stops them all.
     temporary = Place(place.directory, TEMPORARY + place.name)
@@ -98,13 +97,8 @@ def _create(place: Place) -> int:
             raise
 
 
-@contextlib.contextmanager
-def reading(place: Place) -> Iterator[int]:
-    descriptor = _open(place, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def reading(place: Place) -> Owned:
+    return Owned(_open(place, os.O_RDONLY))
 
 
 def read(descriptor: int) -> bytes:
@@ -142,6 +136,7 @@ def parse(data: bytes) -> Contents:
             contents.claims_end = end + 1
         elif kind == RECORD:
             contents.records.append(payload)
+            contents.last_record = payload, offset
         elif kind == VERDICT and payload in _VERDICTS:
             contents.verdicts.append((_VERDICTS[payload], offset))
         elif kind == _ORIGIN:
@@ -160,9 +155,9 @@ def check_whole(contents: Contents, size: int, sealed: int) -> None:
         raise JournalError(f"it was edited or damaged at byte {contents.length}")
 
 
-def origin_of(state: int, descriptor: int) -> bytes:
+def origin_of(state: os.stat_result, journal: os.stat_result) -> bytes:
     """Survives a rename of the tree and a reboot, and not a copy."""
-    return b"%d:%d" % (os.fstat(state).st_ino, os.fstat(descriptor).st_ino)
+    return b"%d:%d" % (state.st_ino, journal.st_ino)
 
 
 def is_locked(descriptor: int) -> bool:
@@ -184,20 +179,22 @@ class JournalFile:
         #: Those that were written through this object. Each is here before it is in the file.
         self.claims: tuple[bytes, ...] = ()
         self.verdicts: list[tuple[Verdict, int]] = []
+        #: With its offset, if it may be a note that was left to the verdict's flush.
+        self._last_record: tuple[bytes, int] | None = None
         self._durable = durable
         self._preamble = b""
         self._unsure = False
         _held.add(self)
 
     @classmethod
-    def create(cls, place: Place, durable: bool, *, remote: bool) -> JournalFile:
+    def create(cls, space: Space, durable: bool, *, remote: bool) -> JournalFile:
         while True:
-            journal = cls(_create(place), durable)
+            journal = cls(_create(space.journal, shared=space.shared), durable)
             try:
                 fcntl.flock(journal.descriptor, fcntl.LOCK_EX)
                 # Until it was locked it looked dead, and someone may have swept it away.
-                if journal._is_at(place, remote):
-                    origin = origin_of(place.directory, journal.descriptor)
+                if status := journal._status_at(space.journal, remote):
+                    origin = origin_of(space.status, status)
                     journal._preamble = _HEADER + _line(_ORIGIN, origin, len(_HEADER))
                     return journal
             except BaseException:
@@ -218,7 +215,7 @@ class JournalFile:
                 sharing.share(journal.descriptor, place.directory)
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(journal.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if journal._is_at(place, remote):
+                if journal._status_at(place, remote):
                     return journal
         except BaseException:
             journal.close()
@@ -239,13 +236,19 @@ class JournalFile:
             self.claims_end = self.length
         return offset
 
-    def record_verdict(self, round: int, verdict: Verdict) -> Verdict:
+    def note(self, payload: bytes) -> None:
+        self._last_record = payload, self.append(RECORD, payload)
+
+    def record_verdict(self, round: int, verdict: Verdict, flushed: int) -> Verdict:
+        """The first ``flushed`` bytes are known to be on the disk."""
         self.settle()
         if round < len(self.verdicts):
             verdict, offset = self.verdicts[round]
             # After a flush has failed, the next one succeeds without writing. So write it again,
             # if there is room: on a full btrfs there is none even for that.
             with contextlib.suppress(OSError):
+                if self._last_record and (at := self._last_record[1]) >= flushed:
+                    write_all(self.descriptor, _line(RECORD, self._last_record[0], at), at)
                 write_all(self.descriptor, _line(VERDICT, verdict.encode(), offset), offset)
         else:
             self._unsure = True
@@ -270,12 +273,12 @@ class JournalFile:
 
     def adopt(self, contents: Contents) -> None:
         self.length, self.verdicts = contents.length, contents.verdicts
-        self.claims_end = contents.claims_end
+        self.claims_end, self._last_record = contents.claims_end, contents.last_record
 
     def clear(self) -> None:
         os.ftruncate(self.descriptor, 0)
         self.length = self.claims_end = 0
-        self.claims = ()
+        self.claims, self._last_record = (), None
 
     def flush(self) -> None:
         if self._durable:
@@ -291,7 +294,8 @@ class JournalFile:
             finally:
                 closer(descriptor)
 
-    def _is_at(self, place: Place, remote: bool) -> bool:
+    def _status_at(self, place: Place, remote: bool) -> os.stat_result | None:
+        """``None`` unless that is still its name."""
         if remote:  # There a stat is answered from this client's cache, and an open is not.
             try:
                 with reading(place) as descriptor:
@@ -299,6 +303,6 @@ class JournalFile:
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
-                return False
+                return None
         status = place.stat()
-        return status is not None and os.path.samestat(status, os.fstat(self.descriptor))
+        return status if status and os.path.samestat(status, os.fstat(self.descriptor)) else None

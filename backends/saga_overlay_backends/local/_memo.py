@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from saga_overlay.backend import Action, Operation
 
 
-class Memo(NamedTuple):
+class Memo(Struct, frozen=True, gc=False):
     """It is read from a journal, so any field may be missing or damaged."""
 
     #: Where the operation's record begins in the journal.

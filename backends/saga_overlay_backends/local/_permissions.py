@@ -78,7 +78,7 @@ def create(disk: Disk, item: Staging, slot: Place) -> int:
         return slot.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL, metadata.PRIVATE)
     if item.like is None and before.kind is not Kind.FILE:
         return _create_as_open_would(disk, item, slot, private=shared)
-    if item.operation.action is Action.REPLACE and Version.of(before).owners[1:] != (os.getegid(),):
+    if item.operation.action is Action.REPLACE and not Version.of(before).has_group(os.getegid()):
         # A user who is not in its group can still inherit that.
         return _create_as_open_would(disk, item, slot, private=shared)
     mode = metadata.PRIVATE if shared else (before.mode or 0o600) & 0o777 | 0o400

@@ -17,7 +17,7 @@ from saga_overlay.backend import (
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._state import open_state
 from saga_overlay_backends.local._system import DIRECTORY, Place
-from saga_overlay_backends.local._tree import Explained, identity
+from saga_overlay_backends.local._tree import failure, identity
 from saga_overlay_backends.local._volume import volume_of
 
 _roots: "weakref.WeakSet[Root]" = weakref.WeakSet()
@@ -67,9 +67,12 @@ class Root:
 
     def check(self) -> None:
         """Refuse to go on in a directory that the root's path no longer leads to."""
-        with Explained("open", self.path):
-            if self.has_moved():
-                raise self._changed()
+        try:
+            moved = self.has_moved()
+        except OSError as error:
+            raise failure("open", self.path, error) from error
+        if moved:
+            raise self._changed()
 
     def has_moved(self) -> bool:
         try:

@@ -7,7 +7,7 @@ import errno
 import os
 import secrets
 from collections.abc import Sequence
-from typing import BinaryIO, Final
+from typing import BinaryIO
 
 from saga_overlay.backend import (
     LEAVES,
@@ -48,9 +48,6 @@ from saga_overlay_backends.local._system import Place
 from saga_overlay_backends.local._tree import Explained, Tree, failure, identity
 from saga_overlay_backends.local._version import Version
 
-#: More slots than this are deleted in parallel instead.
-_REAPED_AT_MOST: Final = 3
-
 
 class LocalSession(Session):
     def __init__(self, root: Root, disk: Disk, journal: JournalFile) -> None:
@@ -58,7 +55,6 @@ class LocalSession(Session):
         self._disk = disk
         self._space = disk.space
         self._journal = journal
-        disk.volume = root.volume
         #: The slots and spares that are yet to be flushed, and whether any name of one is.
         self._prepared: list[Place] = []
         self._named = False
@@ -77,7 +73,9 @@ class LocalSession(Session):
         self._space.sealed = Seal.among(self._space.endings())
         with contextlib.suppress(JournalError):
             contents = journal_format.parse(journal_format.read(self._journal.descriptor))
-            origin = journal_format.origin_of(self._space.state, self._journal.descriptor)
+            origin = journal_format.origin_of(
+                self._space.status, os.fstat(self._journal.descriptor)
+            )
             self._journal.adopt(contents)
             self._disk.copied = contents.origin != origin
 
@@ -180,6 +178,11 @@ class LocalSession(Session):
             if not self._disk.recovering:
                 space.seal(Seal(journal.length, journal.claims_end))
 
+    def note(self, record: bytes) -> None:
+        """A verdict's line counts only after whole lines, so its flush does for this one too."""
+        with Explained("write to", STATE_DIRECTORY):
+            self._journal.note(record)
+
     def publish(self, batch: Sequence[Operation], tick: Tick) -> None:
         """Ends with the second barrier: the directories, and the files that were appended to."""
         disk = self._disk
@@ -218,9 +221,9 @@ class LocalSession(Session):
                 # With the record, recovery need not ask the step again.
                 if round > 0:
                     with contextlib.suppress(Exception):
-                        journal.record_verdict(round, verdict)
+                        journal.record_verdict(round, verdict, self._space.sealed.length)
                 return verdict
-            verdict = journal.record_verdict(round, verdict)
+            verdict = journal.record_verdict(round, verdict, self._space.sealed.length)
             if not self._disk.durable:
                 self._show_journal()
         # A cleanup that has removed the seal has begun on the slots, so nothing vouches for them.
@@ -266,7 +269,7 @@ class LocalSession(Session):
                 retention.store(space, archive, disk.durable)
             endings = space.endings()
             # NFS gives a deleted file another name for as long as it is open.
-            if committed and len(operations) <= _REAPED_AT_MOST and not disk.volume.remote:
+            if committed and len(operations) <= system.reaper.room() and not disk.volume.remote:
                 self._hold_small_slots(operations)
             named = committed or self._void_journal(endings, published)
             if committed and published and disk.tears:
@@ -274,8 +277,10 @@ class LocalSession(Session):
                 # lost, and a slot that has lost its blocks as someone's version to keep.
                 space.unseal(endings)
                 system.flush(space.state)
-            space.delete_slots(endings)
-            space.unseal(endings)
+                space.delete_slots(endings)
+            else:
+                space.delete_slots(endings)
+                space.unseal(endings)
             if self._adopted:
                 space.delete_artifact()
             if named:
@@ -302,7 +307,7 @@ class LocalSession(Session):
             self._closed, self._published = True, []
             try:
                 # Whoever has recovered it may need its room at once.
-                later = self._finished and not self._adopted
+                later = self._finished and not self._adopted and system.reaper.room() > 0
                 self._journal.close(self._deleted.append if later else os.close)
             finally:
                 self._space.close()
@@ -356,7 +361,7 @@ class LocalSession(Session):
         state = Place(self._disk.tree.root, STATE_DIRECTORY).stat()
         if self._root.has_moved():
             raise ConflictError(ConflictReason.ROOT_CHANGED, [self._root.path])
-        if state is None or identity(state) != identity(os.fstat(self._space.state)):
+        if state is None or identity(state) != identity(self._space.status):
             raise ConflictError(ConflictReason.PARENT_CHANGED, [STATE_DIRECTORY])
 
     def _kept(self, path: str, location: str) -> Kept:

@@ -10,7 +10,9 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import Final, NamedTuple
+from typing import Final
+
+from msgspec import Struct
 
 from saga_overlay.backend import PRIVATE, STATE_DIRECTORY
 from saga_overlay_backends.local import _sharing as sharing
@@ -20,6 +22,7 @@ from saga_overlay_backends.local._moves import move_whole
 from saga_overlay_backends.local._system import (
     DIRECTORY,
     UNSUPPORTED,
+    Owned,
     Place,
     each,
     flush,
@@ -58,7 +61,7 @@ def transactions(names: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-class Seal(NamedTuple):
+class Seal(Struct, frozen=True, order=True):
     """A note outside the journal of how much of it is flushed, and may have been acted on."""
 
     length: int = 0
@@ -89,18 +92,13 @@ def held(slot: Place) -> Place:
     return Place(slot.directory, slot.name + ".held")
 
 
-@contextlib.contextmanager
-def subdirectory(parent: int, name: str, *, create: bool, durable: bool = False) -> Iterator[int]:
+def subdirectory(parent: int, name: str, *, create: bool, durable: bool = False) -> Owned:
     """With ``create``, one for all who may enter its parent."""
     if create:
         _make(Place(parent, name), lambda directory: sharing.share(directory, parent))
         if durable:
             flush(parent)
-    descriptor = Place(parent, name).open(DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    return opened(Place(parent, name), DIRECTORY)
 
 
 def _make(place: Place, give: Callable[[int], object]) -> None:
@@ -119,6 +117,9 @@ class Space:
         self.id = id
         self.journal = Place(state, f"{id}.journal")
         self.sealed = Seal()
+        self.status = os.fstat(state)
+        #: Whether other users may get into the state directory.
+        self.shared = sharing.is_shared(self.status)
         self._durable = durable
         #: The endings of its slots, if they are known without a listing.
         self._known: set[str] | None = set() if predictable else None
@@ -128,11 +129,6 @@ class Space:
         self.guarded: set[str | int] = set()
         self._gates: set[Access] = set()
         self._sheltered: set[int] = set()
-
-    @functools.cached_property
-    def shared(self) -> bool:
-        """Whether other users may get into the state directory."""
-        return sharing.is_shared(os.fstat(self.state))
 
     @functools.cached_property
     def _access(self) -> Access:
@@ -184,7 +180,7 @@ class Space:
             if create and self._known is not None:
                 self._known.add(str(number))
             return Place(self.state, f"{self.id}.{number}")
-        if (directory := self._open_many(create=create)) is None:
+        if (directory := self._many_descriptor or self._open_many(create=create)) is None:
             return Place(self.state, f"{self.id}.{number}")
         return Place(directory, str(number))
 

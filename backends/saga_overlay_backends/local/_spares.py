@@ -60,7 +60,7 @@ def mend(disk: Disk, operation: Operation) -> None:
         target = disk.tree.reach(operation.path)
     except LinkInPathError:
         return
-    inside, outside = slot.stat(), target and target.stat()
+    inside, outside = slot.stat(), target.stat() if target else None
     if inside is None:
         # Without an exchange, the old file gets to its slot by a rename of its own.
         by_links = operation.action is Action.REPLACE and not disk.renames.exchanges

@@ -14,7 +14,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, TypeVar
+
+from msgspec import Struct
 
 _T = TypeVar("_T")
 
@@ -26,6 +28,7 @@ NO_SPACE: Final = {errno.ENOSPC, errno.EDQUOT}
 THREADS: Final = 16
 _WRITEBACK_BYTES: Final = 8 << 20
 _CREATE_ATTEMPTS: Final = 8
+_REAPED_AT_ONCE: Final = 12
 #: By default Linux takes a lease away after 45 seconds.
 _LEASE_SECONDS: Final = 50
 
@@ -47,7 +50,7 @@ _pool: ThreadPoolExecutor
 reaper: "Reaper"
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True, gc=False):
     """A name in a directory that is held by descriptor."""
 
     directory: int
@@ -110,13 +113,22 @@ class Place(NamedTuple):
             pass
 
 
-@contextlib.contextmanager
-def opened(place: Place, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = place.open(flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class Owned(Struct, gc=False):
+    """A descriptor that is closed at the end of a ``with`` block."""
+
+    descriptor: int
+
+    def __enter__(self) -> int:
+        return self.descriptor
+
+    def close(self, *_: object) -> None:
+        os.close(self.descriptor)
+
+    __exit__ = close
+
+
+def opened(place: Place, flags: int = os.O_RDONLY) -> Owned:
+    return Owned(place.open(flags))
 
 
 def names_in(directory: int) -> list[str]:
@@ -277,8 +289,8 @@ def mount_of(descriptor: int) -> object:
 def each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
     """Call ``work`` on each item, several at once. No call is still running when this returns."""
 
-    # Waking a thread costs about as much as one flush.
-    threads = min(THREADS, len(items) // 2)
+    # Waking a thread costs about as much as two flushes.
+    threads = min(THREADS, len(items) // 3)
     if threads < 2:
         for item in items:
             work(item)
@@ -299,12 +311,12 @@ def each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
         else:
             outcomes.put(None)
 
-    for _ in range(threads):
-        try:
+    for _ in range(threads - 1):
+        # If no thread is to be had, the pool may still make the call later, and find no share.
+        with contextlib.suppress(Exception):
             _pool.submit(run_one)
-        except Exception:
-            # No thread is to be had. The pool may still make the call later, and find no share.
-            run_one()
+    while shares:
+        run_one()
     for error in [outcomes.get() for _ in range(threads)]:
         if error is not None:
             raise error
@@ -322,6 +334,10 @@ class Reaper:
         self._queue: SimpleQueue[int | threading.Event] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+
+    def room(self) -> int:
+        """How many more it takes. A disk that frees slowly must not use up the descriptors."""
+        return _REAPED_AT_ONCE - self._queue.qsize()
 
     def close(self, descriptors: list[int]) -> None:
         if descriptors and self._thread is None:

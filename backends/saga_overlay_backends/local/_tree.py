@@ -7,6 +7,8 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import Final, Self
 
+from msgspec import Struct
+
 from saga_overlay.backend import (
     PATH_DEPTH,
     STATE_DIRECTORY,
@@ -57,21 +59,22 @@ class LinkInPathError(NotADirectoryError):
         self.link = link
 
 
-class Explained:
+class Explained(Struct, gc=False):
     """Turns an ``OSError`` in its block into one that says what was being done, and to what."""
 
-    def __init__(self, doing: str, path: str) -> None:
-        self._doing = doing
-        self._path = path
+    doing: str
+    path: str
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
         if isinstance(error, LinkInPathError):
             raise link_in_path(error.link) from None
         if isinstance(error, OSError) and not isinstance(error, NotFoundError):
-            raise failure(self._doing, self._path, error) from error
+            raise failure(self.doing, self.path, error) from error
 
 
 class Tree:
@@ -114,7 +117,9 @@ class Tree:
 
     def nearest(self, path: str) -> int:
         """The nearest directory above a path that exists."""
-        start, unopened = self._way_to(path.rpartition("/")[0])
+        if not (parent := path.rpartition("/")[0]) or parent in self._open:
+            return self.directory(parent)
+        start, unopened = self._way_to(parent)
         found = self.directory(start)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             for parent in unopened:

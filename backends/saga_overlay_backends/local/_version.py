@@ -21,6 +21,15 @@ def signature(status: os.stat_result) -> str:
     )
 
 
+def has_signature(entry: Entry, status: os.stat_result) -> bool:
+    return entry.version.startswith(signature(status))
+
+
+def has_stamp(entry: Entry, status: os.stat_result) -> bool:
+    """Whether it has the change time too."""
+    return entry.version.rstrip(BARE + RACY) == f"{signature(status)}{status.st_ctime_ns}"
+
+
 class Version(Struct, frozen=True, gc=False):
     """It is read from a journal, so it may be damaged. Then it matches no file."""
 
@@ -56,7 +65,10 @@ class Version(Struct, frozen=True, gc=False):
     def owners(self) -> tuple[int, ...]:
         """The user and the group."""
         ids = self.signature.split(":")[4:6]
-        return tuple(int(id) for id in ids if id.isdecimal() and len(id) < 11)
+        return tuple([int(id) for id in ids if id.isdecimal() and len(id) < 11])
+
+    def has_group(self, group: int) -> bool:
+        return self.signature.endswith(f":{group}:")
 
     def has_access_of(self, status: os.stat_result) -> bool:
         """Whether it had this mode, user and group."""
