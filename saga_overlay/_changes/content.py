@@ -97,10 +97,18 @@ class Spooler:
     """Takes in staged content. Small pieces stay in memory, so they cost no thread hop."""
 
     def __init__(self, slots: Slots) -> None:
-        self.create_slot, self.open_slot = slots.create_slot, slots.open_slot
-        self.copy_to_slots = slots.copy_to_slots
+        self._slots: Slots | None = slots
         self.open: set[Sink] = set()
         self._held = 0
+
+    def create_slot(self, path: str) -> tuple[int, BinaryIO]:
+        return self._while_open().create_slot(path)
+
+    def open_slot(self, slot: int) -> BinaryIO:
+        return self._while_open().open_slot(slot)
+
+    def copy_to_slots(self, entries: Mapping[str, Entry]) -> dict[str, int]:
+        return self._while_open().copy_to_slots(entries)
 
     def hold(self, size: int) -> bool:
         """Whether this many more bytes may stay in memory."""
@@ -138,8 +146,14 @@ class Spooler:
 
     def close(self) -> None:
         """Blocks until no sink can write any more."""
+        self._slots = None  # In a cycle with them, all would wait for the garbage collector.
         for sink in list(self.open):
             sink.discard()
+
+    def _while_open(self) -> Slots:
+        if (slots := self._slots) is None:
+            raise TransactionClosedError("the transaction has ended; start a new one")
+        return slots
 
 
 class Sink:

@@ -56,7 +56,7 @@ class Branch:
         self.promised = NOWHERE
         self._private: ChangeSet | None = None
         self._monitor = base.monitor
-        self._claims = Claims(id, base, context.rivals, self._send_claim)
+        self._claims = Claims(id, base, context.rivals)
         self._has_claim = False
         #: Its transaction has other stores, and this one could be one of those under another name.
         self._may_be_duplicate = False
@@ -105,6 +105,7 @@ class Branch:
     def was_committed_as(self, changes: Sequence[Change]) -> None:
         """By a group."""
         self._committed = tuple(changes)
+        self.halt()
 
     def claims_for(self, paths: Footprint) -> Footprint:
         """What to claim in order to read and write these of its files."""
@@ -135,7 +136,7 @@ class Branch:
         """Win the paths, or say who is in the way."""
         with self.lock:
             self._monitor.check()
-            obstacle = self._claims.acquire(wanted)
+            obstacle = self._claims.acquire(wanted, self._send_claim)
             if obstacle is None or obstacle.reaction is Reaction.WAIT:
                 return obstacle
             if may_yield:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable
+from typing import TypeAlias
 
 from saga_overlay._model.errors import ConflictError, ConflictReason
 from saga_overlay._protocol.claims import (
@@ -23,6 +24,9 @@ from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._recovery.rivals import KnownRivals, nested_roots, rivals_next_door
 from saga_overlay.backend import Kind, Skip, Verdict
 
+#: Puts a claim record in the store.
+_Send: TypeAlias = Callable[[Footprint], None]
+
 
 class _Request(enum.Enum):
     """What has become of the claim for the paths that are wanted now."""
@@ -35,24 +39,20 @@ class _Request(enum.Enum):
 
 
 class Claims:
-    def __init__(
-        self, id: str, base: RecoveringBase, rivals: KnownRivals, send: Callable[[Footprint], None]
-    ) -> None:
-        """``send`` puts a claim record in the store."""
+    def __init__(self, id: str, base: RecoveringBase, rivals: KnownRivals) -> None:
         self._id = id
         self._base = base
         self._backend = base.backend
         self._rivals = rivals
-        self._send = send
         self._request = _Request.NOT_SENT
         #: The paths that it has won.
         self.held = base.held
         #: Those of them for which it has seen no neighbour in the way since it claimed them.
         self._clear_of_neighbours = Holdings()
 
-    def acquire(self, wanted: Footprint) -> Obstacle | None:
+    def acquire(self, wanted: Footprint, send: _Send) -> Obstacle | None:
         """The paths are ours only if a look after the claim shows nobody in the way."""
-        return self._acquire_at_home(wanted) or self._check_neighbours(wanted)
+        return self._acquire_at_home(wanted, send) or self._check_neighbours(wanted)
 
     def forget(self, *, yielded: bool = False) -> None:
         """Its claim records are gone from the store."""
@@ -70,7 +70,7 @@ class Claims:
                 raise busy(obstacle)
         return listing
 
-    def _acquire_at_home(self, whole: Footprint) -> Obstacle | None:
+    def _acquire_at_home(self, whole: Footprint, send: _Send) -> Obstacle | None:
         if not (wanted := self.held.uncovered(whole)):
             return None
         if self._request is _Request.YIELDED:
@@ -78,7 +78,7 @@ class Claims:
             if obstacle is not None and obstacle.reaction is not Reaction.WAIT:
                 return obstacle
         if self._request is not _Request.SENT:
-            self._send(wanted)
+            send(wanted)
             self._request = _Request.SENT
         if (obstacle := self._look(wanted)) is None:
             self.held.add(wanted)

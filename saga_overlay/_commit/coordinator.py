@@ -305,7 +305,8 @@ class Coordinator:
         if call_off:
             self._call_group_off()
         await shield.wait(group.ended)
-        self._member, whole = None, group.coordinator
+        # In a cycle with the group, all would wait for the garbage collector.
+        self._member.group, self._member, whole = None, None, group.coordinator
         self.locks.end_group(committed=whole.result is not None)
         if whole.unresolved is not None:
             self.locks.release()

@@ -96,7 +96,7 @@ def recruit(
             continue
         if (
             (next_one := waiting.get(place.id))
-            and not any(_contested(place.footprint, other) for other in passed)
+            and not (place.may_meet and any(_contested(place.footprint, p) for p in passed))
             and group.admits(next_one)
         ):
             group.add(next_one)

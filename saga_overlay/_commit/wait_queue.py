@@ -5,12 +5,16 @@ This is for speed and fairness alone. The claims in the storage are what keeps t
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import Final
 
 import anyio
 from msgspec import Struct
 
 from saga_overlay._protocol.claims import Footprint, Obstacle, Reaction
+
+_COUNTED: Final = 64
 
 
 class Place(Struct, eq=False):
@@ -18,6 +22,8 @@ class Place(Struct, eq=False):
     footprint: Footprint
     #: When the queue last moved, as far as this one has noticed.
     moved: float
+    #: False if none in front has a path in common with it.
+    may_meet: bool
     #: It has won its files.
     served: bool = False
     #: The one in front that it is waiting for, or else the id of one in the storage.
@@ -45,6 +51,10 @@ class Place(Struct, eq=False):
 class WaitQueue:
     def __init__(self) -> None:
         self._queue: dict[str, Place] = {}
+        # How many in the queue have each path in either part of their outline. Those that are not
+        # counted, because they are large or were alone, are compared one by one.
+        self._counts = Counter[str](), Counter[str]()
+        self._uncounted: dict[str, Footprint] = {}
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -55,10 +65,23 @@ class WaitQueue:
 
     def join(self, id: str, footprint: Footprint, now: float) -> Place:
         """Take a place at the back."""
-        return self._queue.setdefault(id, Place(id, footprint, now))
+        if id in self._queue:
+            return self._queue[id]
+        if not self._queue or len(footprint.reads) + len(footprint.writes) > _COUNTED:
+            may_meet, self._uncounted[id] = bool(self._queue), footprint
+        else:
+            (named, reached), (all_named, all_reached) = footprint.outline, self._counts
+            may_meet = any(map(footprint.meets, self._uncounted.values())) or not (
+                all_reached.keys().isdisjoint(named) and all_named.keys().isdisjoint(reached)
+            )
+            all_named.update(named)
+            all_reached.update(reached)
+        return self._queue.setdefault(id, Place(id, footprint, now, may_meet))
 
     def ahead(self, id: str) -> tuple[Obstacle, Place] | None:
         """The nearest transaction in front that is in the way."""
+        if id not in self._queue or not self._queue[id].may_meet:
+            return None
         mine: Footprint | None = None
         for other, place in reversed(self._queue.items()):
             theirs = place.footprint
@@ -70,6 +93,11 @@ class WaitQueue:
 
     def leave(self, id: str) -> None:
         if place := self._queue.pop(id, None):
+            if self._uncounted.pop(id, None) is None:
+                for counts, paths in zip(self._counts, place.footprint.outline, strict=True):
+                    for path in paths:
+                        if (count := counts.pop(path)) > 1:
+                            counts[path] = count - 1
             place.has_left = True
             if place.left is not None:
                 place.left.set()

@@ -128,11 +128,12 @@ class Footprint:
 
     def meets(self, other: Footprint) -> bool:
         """A quick test, which is true whenever something is :meth:`contested`."""
-        (named, reached), (theirs, their_reach) = self._outline, other._outline
+        (named, reached), (theirs, their_reach) = self.outline, other.outline
         return not (named.isdisjoint(their_reach) and theirs.isdisjoint(reached))
 
     @cached_property
-    def _outline(self) -> tuple[frozenset[str], frozenset[str]]:
+    def outline(self) -> tuple[frozenset[str], frozenset[str]]:
+        """Its paths, and those together with the directories above them."""
         named = self._reads.paths | self._writes.paths
         return named, named.union(self._reads._above, self._writes._above)
 

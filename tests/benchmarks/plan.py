@@ -18,6 +18,16 @@ from saga_overlay import sync
 from tests.support.trees import fill
 
 TARGET = 2.0
+#: The least that a command in Python could do: import the libraries, and hash both trees.
+BARE = """
+import asyncio, hashlib, os, sys, anyio.lowlevel, msgspec, typer
+for root in sys.argv[1:]:
+    for _, _, names, directory in os.fwalk(root):
+        for name in names:
+            file = os.open(name, os.O_RDONLY, dir_fd=directory)
+            hashlib.sha256(os.read(file, os.fstat(file).st_size + 1)).hexdigest()
+            os.close(file)
+"""
 
 
 def compare(source, target, rounds):
@@ -31,7 +41,16 @@ def compare(source, target, rounds):
         words = [sys.executable, "-m", "saga_overlay", "plan", source, target, "--check"]
         subprocess.check_output(words)
 
+    def python(*words):
+        return lambda: subprocess.check_call([sys.executable, "-c", *words])
+
     sides = [("rsync -rcn", rsync), ("plan_overlay", library), ("saga-overlay plan", command)]
+    sides += [
+        ("a bare script", python(BARE, source, target)),
+        ("python alone", python("pass")),
+        ("import saga_overlay", python("import saga_overlay")),
+        ("and open_store", python("from saga_overlay import open_store")),
+    ]
     times = {name: [] for name, _ in sides}
     for round in range(rounds + 1):
         for name, work in sides if round % 2 else sides[::-1]:
@@ -57,8 +76,8 @@ def main():
     ratios = {name: seconds / medians["rsync -rcn"] for name, seconds in medians.items()}
     for name, seconds in medians.items():
         print(f"{name:<20}{seconds * 1000:7.0f} ms{ratios[name]:7.2f}x")
-    print(f"the target for plan_overlay is {TARGET}x")
-    return int(ratios["plan_overlay"] > TARGET)
+    print(f"the target for the command is {TARGET}x")
+    return int(ratios["saga-overlay plan"] > TARGET)
 
 
 if __name__ == "__main__":

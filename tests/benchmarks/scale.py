@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.scale [--dir DIRECTORY] [--only NAME ...]
 
-Each piece of work runs in a process of its own. Exits 1 if a target is missed.
+Each piece of work runs in a process of its own. Exits 1 if a target is missed. ``appends_in_s3``
+runs only if it is named, under ``python -m tests.services.run``.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import saga_overlay as so
@@ -82,31 +84,70 @@ async def many_files(folder, stalls):
 
 
 async def many_tasks(folder, stalls):
-    async def commits(name, count):
-        for _ in range(count):
-            await transaction(store, {name: os.urandom(4096)})
+    async def commits(name):
+        for _ in range(8):
+            await transaction(store, {name: data})
+
+    def loops(name):
+        for _ in range(8):
+            durable_loop(folder / "loop", {name: data})
+
+    def seconds(run):
+        start = time.perf_counter()
+        list(run(loops, names))
+        return time.perf_counter() - start
+
+    (folder / "loop").mkdir()
+    names, data, times = [f"f{n}" for n in range(64)], os.urandom(4096), []
+    async with so.open_store(folder / "saga") as store:
+        with ThreadPoolExecutor(64) as pool:
+            for _ in range(8):
+                saga = await timed(asyncio.gather(*map(commits, names)), stalls)
+                times.append((saga, seconds(map), seconds(pool.map)))
+    saga, serial, threads = map(statistics.median, zip(*times[1:], strict=True))
+    return [
+        ("64 tasks, a file each, against the serial loop", saga / serial, round(1 / 1.5, 2)),
+        ("The same against the loop in 64 threads", saga / threads, None),
+    ]
+
+
+async def appends(folder, stalls, each=8, **options):
+    async def commits():
+        for _ in range(each):
+            async with store.transaction() as tx:
+                await tx.append("log", b"x" * 99 + b"\n")
 
     times = {1: [], 64: []}
-    async with so.open_store(folder) as store:
-        for _ in range(8):
+    async with so.open_store(folder, **options) as store:
+        for _ in range(6):
             for tasks, taken in times.items():
-                work = asyncio.gather(*(commits(f"f{n}", 512 // tasks) for n in range(tasks)))
-                taken.append(await timed(work, stalls))
+                work = asyncio.gather(*(commits() for _ in range(tasks)))
+                taken.append(await timed(work, stalls) / tasks)
+        assert len(await store.read("log")) == 6 * 65 * each * 100
     ratio = statistics.median(times[64][1:]) / statistics.median(times[1][1:])
-    return [("512 commits by 64 tasks, against one task", ratio, round(1 / 1.5, 2))]
+    return [("An append by one of 64 tasks, against one alone", ratio, 1 / 5)]
 
 
-WORK = {work.__name__: work for work in (large_file, many_tasks, many_files)}
+async def appends_in_s3(_, stalls):
+    from tests.support.storages import Bucket  # Its imports lengthen every garbage collection.
+
+    bucket = Bucket("seaweedfs")
+    [(what, *figures)] = await appends(bucket.url, stalls, 4, storage_options=bucket.options)
+    return [(f"{what}, in S3", *figures)]
+
+
+WORK = {work.__name__: work for work in (large_file, many_tasks, appends, many_files)}
+IN_A_BUCKET = {"appends_in_s3": appends_in_s3}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", type=Path, default=".", help="on the file system to measure")
-    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--only", nargs="+", choices=WORK | IN_A_BUCKET, default=list(WORK))
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options, missed = parser.parse_args(), False
     if options.child:
-        rows = asyncio.run(WORK[options.only[0]](options.dir, stalls := []))
+        rows = asyncio.run((WORK | IN_A_BUCKET)[options.only[0]](options.dir, stalls := []))
         print(json.dumps([*rows, ("  longest stall in ms", 1e3 * max(stalls), STALL_TARGET_MS)]))
         return 0
     for name in options.only:
@@ -114,8 +155,8 @@ def main():
             command = [sys.executable, "-m", __spec__.name, "--child", "--dir", folder]
             rows = json.loads(subprocess.check_output([*command, "--only", name]))
         for what, value, target in rows:
-            print(f"{what:<48}{value:>8.2f}  {verdict(value, target)}", flush=True)
-            missed |= value > target
+            print(f"{what:<56}{value:>8.2f}  {verdict(value, target)}", flush=True)
+            missed |= target is not None and value > target
     return missed
 
 

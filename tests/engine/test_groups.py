@@ -281,3 +281,26 @@ def test_the_loop_ends_under_a_group():
     memory, tasks, stack = MemoryBackend(), [], contextlib.AsyncExitStack()
     asyncio.run(main())
     assert len(noted(memory.files())) == 1 and memory.claimants() == []
+
+
+@pytest.mark.asyncio
+async def test_none_waits_for_a_large_commit():
+    publishing, go_on = threading.Event(), threading.Event()
+
+    def hold_up(name, args, proceed):
+        if name == "publish" and len(args[0]) == 100:
+            publishing.set()
+            assert go_on.wait(30)
+        return proceed()
+
+    async def large(tx):
+        for number in range(100):
+            await tx.write(f"large{number}", "x")
+
+    async with so.open_store(FaultyBackend(MemoryBackend(), hold_up)) as store:
+        task = asyncio.create_task(store.run(large))
+        await asyncio.to_thread(publishing.wait)
+        commits = await each(store, note)
+        assert all(isinstance(commit, so.Commit) for commit in commits) and not task.done()
+        go_on.set()
+        await task

@@ -28,6 +28,7 @@ from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._access import Access
 from saga_overlay_backends.local._disk import Disk
 from saga_overlay_backends.local._memo import Memo
+from saga_overlay_backends.local._space import SLOTS_BESIDE_JOURNAL
 from saga_overlay_backends.local._system import DIRECTORY, Place, opened
 from saga_overlay_backends.local._version import Version, signature
 
@@ -78,7 +79,9 @@ def prepare(disk: Disk, item: Staging, offset: int) -> Operation:
     try:
         if item.data:
             system.write_all(descriptor, item.data)
-        if disk.durable:
+        # With a journal, files that are written already share one commit of it. Without one,
+        # the threads that flush a large batch do this sooner.
+        if disk.durable and (operation.slot < SLOTS_BESIDE_JOURNAL or not disk.tears):
             system.start_writeback(descriptor)
         status, mark = os.fstat(descriptor), ""
         if is_private(path):

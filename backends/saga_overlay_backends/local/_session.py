@@ -277,9 +277,9 @@ class LocalSession(Session):
                 # lost, and a slot that has lost its blocks as someone's version to keep.
                 space.unseal(endings)
                 system.flush(space.state)
-                space.delete_slots(endings)
+                space.delete_slots(endings, are_held=bool(self._deleted))
             else:
-                space.delete_slots(endings)
+                space.delete_slots(endings, are_held=bool(self._deleted))
                 space.unseal(endings)
             if self._adopted:
                 space.delete_artifact()

@@ -239,9 +239,11 @@ class Space:
             self.keep(self._named(ending), ending)
         return f"{STATE_DIRECTORY}/{KEPT}/{self.id}"
 
-    def delete_slots(self, endings: Iterable[str]) -> None:
+    def delete_slots(self, endings: Iterable[str], *, are_held: bool) -> None:
+        """To free a file's blocks takes long, and is not done yet if it is held open."""
         endings = list(endings)
-        each(self._delete, [self._named(ending) for ending in endings if ending[:1].isdigit()])
+        slots = [self._named(ending) for ending in endings if ending[:1].isdigit()]
+        each(self._delete, slots, overlap=not are_held)
         if "slots" in endings and (directory := self._open_many(create=False)) is not None:
             # In the order they were made in, which is their order on the disk.
             names = sorted(names_in(directory), key=lambda n: int(n) if n.isdecimal() else 0)

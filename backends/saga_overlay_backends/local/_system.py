@@ -286,12 +286,11 @@ def mount_of(descriptor: int) -> object:
         return b""
 
 
-def each(work: Callable[[_T], object], items: Sequence[_T]) -> None:
+def each(work: Callable[[_T], object], items: Sequence[_T], *, overlap: bool = True) -> None:
     """Call ``work`` on each item, several at once. No call is still running when this returns."""
-
     # Waking a thread costs about as much as two flushes.
     threads = min(THREADS, len(items) // 3)
-    if threads < 2:
+    if threads < 2 or not overlap:
         for item in items:
             work(item)
         return

@@ -48,7 +48,7 @@ def flushes(mac, root, work, **options):
 
 @pytest.mark.parametrize("count", [1, 40])
 @pytest.mark.parametrize(
-    ("ending", "barriers"), [("commit", 3), ("undoable", 7), ("rollback", 5)], ids=str
+    ("ending", "barriers"), [("commit", 3), ("undoable", 6), ("rollback", 5)], ids=str
 )
 def test_each_barrier_ends_with_one_full_flush(mac, disk, count, ending, barriers):
     def work(tx):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from saga_overlay import sync
 from saga_overlay_backends.local import LocalBackend, _root, _system
 from tests.support.processes import start
 
@@ -39,8 +40,8 @@ def test_a_failure_is_raised_once_the_other_threads_have_ended():
         done.append(item)
 
     with pytest.raises(OSError, match="the first"):
-        _system.each(work, range(4))
-    assert done == [1, 3]
+        _system.each(work, range(6))
+    assert done == [1, 3, 5]
 
 
 def test_a_child_that_was_forked_while_a_thread_used_the_root(tmp_path, monkeypatch):
@@ -64,3 +65,17 @@ def test_a_child_that_was_forked_while_a_thread_used_the_root(tmp_path, monkeypa
         pid = start(child)
         go_on.set()
         assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_a_disk_that_frees_slowly_does_not_use_up_the_descriptors(disk, monkeypatch):
+    freed, close = threading.Event(), _system._close
+    monkeypatch.setattr(_system, "_close", lambda descriptor: freed.wait() and close(descriptor))
+    with sync.open_store(disk.root, durable=False) as store:
+        before = len(os.listdir("/dev/fd"))
+        try:
+            for _ in range(30):
+                with store.transaction() as tx:
+                    tx.write("a", b"new")
+            assert before < len(os.listdir("/dev/fd")) < before + 16
+        finally:
+            freed.set()

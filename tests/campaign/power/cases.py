@@ -190,6 +190,33 @@ class FirstAppend(Commit):
         await tx.append("sub/log", b"2\n")
 
 
+class Group(Commit):
+    """The first task commits alone, and those that wait for it as one group."""
+
+    old = {"log": b"-", "0": b"old", "1": b"old", "2": b"old"}
+    first = old | {"log": b"-0", "0": b"new"}
+    new = {"log": b"-0123"} | dict.fromkeys("0123", b"new")
+
+    async def act(self, top, world):
+        async def task(name):
+            async with store.transaction() as tx:
+                await tx.write(name, b"new")
+                await tx.append("log", name)
+
+        async with world.open(top) as store, anyio.create_task_group() as group:
+            for name in "0123":
+                group.start_soon(task, name)
+        world.note("new")
+
+    def trees(self, world):
+        return tree(self.first if "first" in world else self.old), tree(self.new)
+
+    def judge(self, top, world):
+        if exactly(top / "store") == tree(self.first):
+            world.note("first")
+        super().judge(top, world)
+
+
 class NewRoot(Commit):
     old, new = {}, {"x": b"new"}
 
@@ -787,6 +814,7 @@ CASES = {
     "commit": Commit(),
     "rollback": Rollback(),
     "first-append": FirstAppend(),
+    "group": Group(),
     "new-root": NewRoot(),
     "streamed": Streamed(),
     "steps": Steps(),

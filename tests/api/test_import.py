@@ -1,0 +1,21 @@
+"""The engine is imported when it is first used."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import asyncio, atexit, sys
+import saga_overlay as so
+
+async def write():
+    async with so.transaction(sys.argv[1]) as tx:
+        await tx.write("a", b"new")
+
+assert "saga_overlay._api" not in sys.modules and "Store" in dir(so) and not hasattr(so, "Stor")
+atexit.register(lambda: asyncio.run(write()))
+"""
+
+
+def test_the_first_use_may_be_in_an_exit_handler(disk):
+    result = subprocess.run([sys.executable, "-c", SCRIPT, disk.root], capture_output=True)
+    assert (result.returncode, result.stderr, disk.files()) == (0, b"", {"a": b"new"})
