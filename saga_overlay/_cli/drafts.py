@@ -10,20 +10,21 @@ import saga_overlay as so
 from saga_overlay._api.base_store import WAIT
 from saga_overlay._api.checks import check_paths
 from saga_overlay._cli import arguments, reports
-from saga_overlay._cli.options import Json, Lease, NoHistory, StorageOption, Target
+from saga_overlay._cli.help import Command, Group
+from saga_overlay._cli.options import Json, Label, Lease, NoHistory, StorageOption, Target
 from saga_overlay._cli.output import Report, diff_for
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._model.errors import name_paths
 from saga_overlay._private.reviewing import review
 
-app = typer.Typer(help="Review, commit or forget changes that are kept in a store.")
+app = typer.Typer(cls=Group, help="Review, commit or forget changes that wait in a store.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The draft's name.")]
-_PATHS = typer.Argument(metavar="[PATH]...", help="Only these files or directories.")
+_PATHS = typer.Argument(metavar="[PATH]...", help="Take only these files or directories.")
 Paths = Annotated[list[str] | None, _PATHS]
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_drafts(target: Target, storage_option: StorageOption = None, as_json: Json = False) -> int:
     """List the drafts, oldest first."""
 
@@ -37,7 +38,7 @@ def list_drafts(target: Target, storage_option: StorageOption = None, as_json: J
     return execute(command, as_json, storage_option)
 
 
-@app.command()
+@app.command(cls=Command)
 def diff(
     target: Target,
     name: Name,
@@ -45,7 +46,7 @@ def diff(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Show what committing it would change. git apply takes the output."""
+    """Show what committing a draft would change."""
 
     async def command(run: Run) -> Report:
         async with _opened(target, name, storage_option, read_only=True) as (store, draft):
@@ -56,7 +57,7 @@ def diff(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
+@app.command(cls=Command)
 def commit(
     target: Target,
     name: Name,
@@ -67,13 +68,16 @@ def commit(
             "--force", help="Replace files that have changed since. Undo brings them back."
         ),
     ] = False,
-    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
+    label: Label = None,
     no_history: NoHistory = False,
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Apply its changes, all or none. With PATHs the rest stays in the draft."""
+    """Commit a draft's changes, all or nothing.
+
+    With PATH, only those changes are committed, and the rest stays in the draft.
+    """
 
     async def command(run: Run) -> Report:
         if force and no_history:
@@ -96,16 +100,18 @@ def commit(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
+@app.command(cls=Command)
 def discard(
     target: Target,
     name: Name,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or directories.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="The files or directories to forget.")
+    ],
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Forget its changes to some files."""
+    """Forget a draft's changes to some files."""
 
     async def command(run: Run) -> Report:
         async with _opened(target, name, storage_option, lease=lease) as (store, draft):
@@ -117,7 +123,7 @@ def discard(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
+@app.command(cls=Command)
 def drop(
     target: Target,
     name: Name,
@@ -125,7 +131,7 @@ def drop(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Forget the whole draft."""
+    """Forget a whole draft."""
 
     async def command(run: Run) -> Report:
         async with _opened(target, name, storage_option, lease=lease) as (store, draft):

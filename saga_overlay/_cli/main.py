@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Annotated, Any, Final, NoReturn
 
 import typer
@@ -11,6 +11,7 @@ import typer
 import saga_overlay as so
 from saga_overlay._api.targets import directory_of, share_options
 from saga_overlay._cli import arguments, drafts, mcp, overlays, patch, reports
+from saga_overlay._cli.help import Command, Group
 from saga_overlay._cli.options import Json, Lease, StorageOption, Target, Targets
 from saga_overlay._cli.output import Report, diff_for
 from saga_overlay._cli.run import OWN_FAILURE, run, with_isolation
@@ -23,25 +24,28 @@ from saga_overlay._runtime.interrupts import io
 #: Seconds for which ``status`` waits to see the drafts.
 _GLANCE: Final = 2.0
 
-Id = Annotated[str, typer.Option("--id", metavar="ID", help="From apply, or from history.")]
+Id = Annotated[str, typer.Option("--id", metavar="ID", help="The commit, as history lists it.")]
 Alone = Annotated[
-    bool, typer.Option("--alone", help="Leave other stores that it changed as they are.")
+    bool,
+    typer.Option("--alone", help="Leave the other stores that the commit changed as they are."),
 ]
 Force = Annotated[
-    bool, typer.Option("--force", help="Go past later edits. Undoing this brings them back.")
+    bool, typer.Option("--force", help="Overwrite later edits. Undoing this brings them back.")
 ]
 
 app = typer.Typer(
     name="saga-overlay",
-    help="All-or-nothing changes to many files.",
-    add_completion=False,
+    help="All-or-nothing changes to many files, on disk or in a bucket.",
+    epilog="'saga-overlay COMMAND --help' describes a command.",
+    cls=Group,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(context: typer.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
         from importlib.metadata import version
 
         print(version("saga-overlay"))
@@ -58,16 +62,11 @@ def _options(
     pass
 
 
-for _command in (run, *overlays.COMMANDS):
-    app.command()(_command)
-app.command()(patch.patch)
-app.command()(mcp.mcp)
-app.add_typer(drafts.app, name="draft")
-
-
-@app.command()
 def status(target: Target, storage_option: StorageOption = None, as_json: Json = False) -> int:
-    """List the unfinished transactions, and the drafts. Exits 4 while one needs recovery."""
+    """List the unfinished transactions and the drafts.
+
+    It writes nothing, and exits with 4 if a transaction needs recovery.
+    """
 
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
@@ -81,14 +80,15 @@ def status(target: Target, storage_option: StorageOption = None, as_json: Json =
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def recover(
     targets: Annotated[
         list[str],
-        typer.Argument(metavar="TARGET...|ARTIFACT", help="Stores, or a recovery artifact."),
+        typer.Argument(
+            metavar="TARGET...|ARTIFACT", help="The stores, or the artifact that an error named."
+        ),
     ],
     id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="Only this transaction.")
+        str | None, typer.Option("--id", metavar="ID", help="Recover only this transaction.")
     ] = None,
     keep_current: Annotated[
         bool,
@@ -100,12 +100,16 @@ def recover(
     ] = False,
     steps: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE:NAME", help="A Step, or a list of them, to import."),
+        typer.Option(metavar="MODULE:NAME", help="Import this Step, or list of steps. Repeatable."),
     ] = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Finish or roll back interrupted transactions. Exits 4 while one still needs recovery."""
+    """Finish or roll back what a crash has interrupted.
+
+    It leaves running transactions alone, and exits with 4 if one still needs recovery. A version
+    that loses to --keep-current or --restore is kept, and the output says where.
+    """
 
     async def command(run: Run) -> Report:
         run.if_stopped = "run it again to settle what is left"
@@ -133,17 +137,19 @@ def recover(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def history(
     target: Target,
     prefix: Annotated[
-        str, typer.Option("--prefix", metavar="PREFIX", help="Only what changed files below it.")
+        str,
+        typer.Option(
+            "--prefix", metavar="PREFIX", help="List only what changed files below this directory."
+        ),
     ] = "",
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Only the latest.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="List only the latest N.")] = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """List the transactions that can be undone, newest first."""
+    """List the commits that can be undone, newest first."""
 
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
@@ -153,11 +159,10 @@ def history(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def diff(
     target: Target, id: Id, storage_option: StorageOption = None, as_json: Json = False
 ) -> int:
-    """Show what a transaction in the history did. git apply takes the output."""
+    """Show what a commit did, as a diff that git apply takes."""
 
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
@@ -168,7 +173,6 @@ def diff(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def undo(
     targets: Targets,
     id: Id,
@@ -178,7 +182,10 @@ def undo(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Change back what a transaction did, unless its files have changed since."""
+    """Take one commit back.
+
+    It is refused if the commit's files have changed since. An undo can itself be undone.
+    """
 
     async def command(run: Run) -> Report:
         async with _opened(targets, storage_option, lease=lease) as stores:
@@ -192,7 +199,6 @@ def undo(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def rewind(
     target: Target,
     id: Id,
@@ -202,7 +208,10 @@ def rewind(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Undo a transaction and every later one in the history: all of them, or none."""
+    """Take back a commit and every later one, all or nothing.
+
+    It is refused if their files have changed in a way that the history does not have.
+    """
 
     async def command(run: Run) -> Report:
         async with _opened([target], storage_option, lease=lease) as [store]:
@@ -217,23 +226,33 @@ def rewind(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def gc(
     target: Target,
     older_than: Annotated[
         str | None,
-        typer.Option(metavar="AGE", help="Spare what is younger, such as 90s, 30m, 12h or 7d."),
+        typer.Option(
+            metavar="AGE", help="Spare what is younger than AGE, such as 90s, 30m, 12h or 7d."
+        ),
     ] = None,
     keep_last: Annotated[
-        int | None, typer.Option(metavar="N", help="Spare the latest history entries.")
+        int | None, typer.Option(metavar="N", help="Spare the latest N commits.")
     ] = None,
     keys_older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Forget the keys of runs that are this old.")
+        str | None,
+        typer.Option(metavar="AGE", help="Forget the exactly-once keys that are this old."),
     ] = None,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Delete litter, and the history that no given limit spares. Kept versions need an age."""
+    """Delete old history, and what crashes have left behind.
+
+    History goes only if you give a limit, and only if neither limit spares it. Versions that lost a
+    conflict go only with --older-than.
+
+    \b
+    Example:
+      saga-overlay gc site --older-than 30d --keep-last 10
+    """
 
     async def command(run: Run) -> Report:
         options, age = arguments.storage_options(storage_option), arguments.age(older_than)
@@ -245,9 +264,8 @@ def gc(
     return execute(command, as_json, storage_option)
 
 
-@app.command()
 def doctor(target: Target, storage_option: StorageOption = None, as_json: Json = False) -> int:
-    """Probe TARGET, and say what its storage can do."""
+    """Probe a store's storage, and say what it can promise."""
 
     async def command(run: Run) -> Report:
         options = arguments.storage_options(storage_option)
@@ -277,12 +295,26 @@ async def _opened(
         yield list(stores.values())
 
 
+_COMMANDS: Final[dict[str, list[Callable[..., int]]]] = {
+    "Change files": [run, overlays.apply, patch.patch, mcp.mcp],
+    "Take changes back": [history, diff, undo, rewind],
+    "Look after a store": [status, recover, gc, doctor],
+    "Review first": [overlays.plan, overlays.digest, overlays.freeze],
+}
+for _heading, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(cls=Command, rich_help_panel=_heading)(_command)
+app.add_typer(drafts.app, name="draft", rich_help_panel="Review first")
+
+
 def main() -> NoReturn:
     words = sys.argv[1:]
     try:
         code = app(words or ["--help"], prog_name="saga-overlay", standalone_mode=False)
     except typer.TyperException as error:
-        message = f"{redact(error.format_message())} See 'saga-overlay --help'."
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "saga-overlay"
+        message = f"{redact(error.format_message())} See '{command} --help'."
         code = OWN_FAILURE if words[:1] == ["run"] else 2
         code = Report.failure("UsageError", message, code).show("--json" in words)
     except (KeyboardInterrupt, typer.Abort):

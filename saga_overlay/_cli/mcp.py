@@ -17,7 +17,8 @@ from saga_overlay._private.folder import parse_ref
 
 def mcp(
     targets: Annotated[
-        list[str], typer.Argument(metavar="TARGET...", help="The allowed paths or URLs.")
+        list[str],
+        typer.Argument(metavar="TARGET...", help="The directories or URLs that it may use."),
     ],
     draft: Annotated[
         str | None,
@@ -34,7 +35,11 @@ def mcp(
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
 ) -> int:
-    """Serve files to an agent over MCP, on standard input and output."""
+    """Serve file tools to an agent over MCP.
+
+    Name this command in the configuration of an MCP client, which talks to it on standard input and
+    output. Each tool call is all or nothing, and can be undone.
+    """
 
     async def run() -> None:
         if read_only and allow_run:

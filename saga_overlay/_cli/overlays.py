@@ -1,7 +1,7 @@
 """The commands that start from a source."""
 
 import functools
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -11,11 +11,12 @@ from saga_overlay._api.overlay_options import OverlayOptions
 from saga_overlay._api.overlays import commit_layouts, open_all, review
 from saga_overlay._api.targets import directory_of, shown
 from saga_overlay._cli import arguments, overlay_reports
-from saga_overlay._cli.options import Json, Lease, NoHistory, StorageOption, Targets
+from saga_overlay._cli.help import one_of
+from saga_overlay._cli.options import Json, Label, Lease, NoHistory, StorageOption, Targets
 from saga_overlay._cli.output import Report, diff_for
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._history.history import History
-from saga_overlay._model.links import check_policy
+from saga_overlay._model.links import LinkPolicy, check_policy
 from saga_overlay._runtime.interrupts import io
 
 Source = Annotated[
@@ -23,17 +24,21 @@ Source = Annotated[
 ]
 Into = Annotated[
     list[str] | None,
-    typer.Option(metavar="PREFIX", help="Where in TARGET the files go. Repeat it for mirrors."),
+    typer.Option(metavar="PREFIX", help="Put the files in this directory of TARGET. Repeatable."),
 ]
 IntoFor = Annotated[
     list[str] | None,
-    typer.Option(metavar="TARGET=PREFIX", help="Like --into, for one TARGET in place of that."),
+    typer.Option(
+        metavar="TARGET=PREFIX", help="Give one TARGET its own directory, in place of --into."
+    ),
 ]
 Links = Annotated[
     str | None,
     typer.Option(
         metavar="KIND",
-        help="What to do with symbolic links in SOURCE: auto, keep, follow, skip or refuse.",
+        help="Choose what becomes of symbolic links in SOURCE: keep, follow, skip or refuse. "
+        "The default, auto, keeps those that stay inside it.",
+        autocompletion=one_of(get_args(LinkPolicy)),
     ),
 ]
 SourceRef = Annotated[
@@ -51,11 +56,11 @@ Exclude = Annotated[
     ),
 ]
 ExpectDigest = Annotated[
-    str | None, typer.Option(metavar="D", help="Refuse a SOURCE with another digest.")
+    str | None, typer.Option(metavar="DIGEST", help="Refuse a SOURCE with another digest.")
 ]
 ZipEncoding = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="That of a zip file's names, if not UTF-8: cp932, cp437..."),
+    typer.Option(metavar="NAME", help="Read a zip file's names in this encoding, such as cp932."),
 ]
 
 
@@ -66,18 +71,18 @@ def apply(
     into_for: IntoFor = None,
     prune: Prune = False,
     exclude: Exclude = None,
-    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
+    label: Label = None,
     expect_digest: ExpectDigest = None,
     plan: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Apply just this plan, with its options, or nothing."),
+        typer.Option(metavar="FILE", help="Apply exactly what this saved plan says, or nothing."),
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
     ] = False,
     draft: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Put them into this draft of TARGET, to commit later."),
+        typer.Option(metavar="NAME", help="Put the changes in this draft, to commit later."),
     ] = None,
     no_history: NoHistory = False,
     lease: Lease = 15.0,
@@ -87,7 +92,14 @@ def apply(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Put the files of SOURCE into TARGET: all of them, or none."""
+    """Copy a folder or an archive into a store, all or nothing.
+
+    Files that are the same are not rewritten. It prints the command that undoes the change.
+
+    \b
+    Example:
+      saga-overlay apply build site --into docs --prune
+    """
 
     async def command(run: Run) -> Report:
         check_transaction_options(label, 0, None)
@@ -164,7 +176,13 @@ def plan(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Say what applying SOURCE would change in TARGET, and write nothing there."""
+    """Show what apply would change, and write nothing to the store.
+
+    \b
+    Examples:
+      saga-overlay plan build site --into docs --prune --diff -o plan.json
+      saga-overlay apply build site --plan plan.json
+    """
 
     async def command(run: Run) -> Report:
         source_options, options = _share(storage_option, source, targets)
@@ -204,7 +222,7 @@ def digest(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Print the digest of SOURCE, for apply --expect-digest."""
+    """Print a source's digest, for apply --expect-digest."""
 
     async def command(run: Run) -> Report:
         value = await so.overlay_digest(
@@ -234,7 +252,7 @@ def freeze(
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Make a read-only copy of SOURCE, and print its digest."""
+    """Make a read-only copy of a source, and print its digest."""
 
     async def command(run: Run) -> Report:
         value = await so.freeze_overlay(
@@ -261,6 +279,3 @@ def _share(
     if directory_of(source) is not None:
         return {}, options
     return options, {} if all(map(directory_of, targets)) else options
-
-
-COMMANDS = (apply, plan, digest, freeze)

@@ -9,7 +9,7 @@ import typer
 import saga_overlay as so
 from saga_overlay._api.checks import check_name, check_transaction_options
 from saga_overlay._cli import arguments, reports
-from saga_overlay._cli.options import Json, Lease, NoHistory, StorageOption, Target
+from saga_overlay._cli.options import Json, Label, Lease, NoHistory, StorageOption, Target
 from saga_overlay._cli.output import Report
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._model import limits
@@ -19,19 +19,26 @@ from saga_overlay._runtime.interrupts import io
 def patch(
     target: Target,
     file: Annotated[
-        str, typer.Argument(metavar="[FILE]", help="The patch. Without it, standard input.")
+        str, typer.Argument(metavar="[FILE]", help="The patch. The default is standard input.")
     ] = "-",
     draft: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Put it into this draft of TARGET, to commit later."),
+        typer.Option(metavar="NAME", help="Put the changes in this draft, to commit later."),
     ] = None,
-    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
+    label: Label = None,
     no_history: NoHistory = False,
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Apply a unified diff, a git diff or a '*** Begin Patch': every file of it, or none."""
+    """Apply a patch to all of its files, or to none.
+
+    The patch is a unified diff, a git diff, or begins with '*** Begin Patch'.
+
+    \b
+    Example:
+      saga-overlay patch site fix.diff
+    """
 
     async def command(run: Run) -> Report:
         check_transaction_options(label, 0, None)

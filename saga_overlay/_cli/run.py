@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import CalledProcessError
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, get_args
 
 import anyio
 import typer
@@ -20,12 +20,13 @@ import saga_overlay as so
 from saga_overlay._changes.git_diff import diff_lines
 from saga_overlay._changes.review import review
 from saga_overlay._cli import arguments, reports
-from saga_overlay._cli.options import Json, Lease, NoHistory, StorageOption, Target
+from saga_overlay._cli.help import one_of
+from saga_overlay._cli.options import Json, Label, Lease, NoHistory, StorageOption, Target
 from saga_overlay._cli.output import DiffLine, Report
 from saga_overlay._cli.runner import Run, execute
 from saga_overlay._cli.signals import Relay, die_of
 from saga_overlay._commands.process import Options, Process
-from saga_overlay._commands.runner import COPY_MEANS, check_isolation, why_not_overlay
+from saga_overlay._commands.runner import COPY_MEANS, Isolation, check_isolation, why_not_overlay
 from saga_overlay._model.shell import command_line
 from saga_overlay._runtime.interrupts import io
 from saga_overlay._working_copy.staging import carry_over
@@ -44,21 +45,39 @@ def run(
         str | None, typer.Option(metavar="NAME", help="Run on this draft, and keep changes there.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what it has changed, and drop that.")
+        bool, typer.Option("--dry-run", help="Run COMMAND, list its changes, and drop them.")
     ] = False,
-    ask: Annotated[bool, typer.Option("--ask", help="Show the diff, and ask first.")] = False,
+    ask: Annotated[
+        bool, typer.Option("--ask", help="Show the diff, and ask before committing.")
+    ] = False,
     exclude: Annotated[
         list[str] | None,
         typer.Option(metavar="GLOB", help="Drop the changes that match, as in .gitignore."),
     ] = None,
-    isolation: Annotated[str, typer.Option(metavar="KIND", help="auto, overlay or copy.")] = "auto",
-    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Names the commit.")] = None,
+    isolation: Annotated[
+        str,
+        typer.Option(
+            metavar="KIND",
+            help="Catch its writes by overlay or by copy; auto takes the first that works.",
+            autocompletion=one_of(get_args(Isolation)),
+        ),
+    ] = "auto",
+    label: Label = None,
     no_history: NoHistory = False,
     lease: Lease = 15.0,
     storage_option: StorageOption = None,
     as_json: Json = False,
 ) -> int:
-    """Run COMMAND in TARGET, and commit what it changes there if it exits 0. It is no sandbox."""
+    """Run a program, and commit its changes only if it succeeds.
+
+    Nobody else sees what COMMAND writes in TARGET until it exits with 0. This is no sandbox: its
+    writes outside TARGET are real. The exit code is COMMAND's, or 125 if run itself fails.
+
+    \b
+    Examples:
+      saga-overlay run site -- sh -c 'date > built.txt'
+      saga-overlay run site --draft review -- rm built.txt
+    """
     attempt = _Attempt(words, draft, dry_run, ask, exclude or (), isolation, not no_history)
     # With --json, standard output is the report's alone.
     streams = Options(stdout=2 if as_json else None, stderr=None, pass_fds=_inherited())
