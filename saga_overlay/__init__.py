@@ -1,4 +1,17 @@
-"""All-or-nothing changes to many files, from async Python."""
+"""All-or-nothing changes to many files, from async Python.
+
+Start with ``transaction``, or with ``open_store`` for several transactions. They work on asyncio
+and on trio, and ``saga_overlay.sync`` has the same calls for blocking code.
+
+A *path* is relative to the store's root and uses ``/``. A leading ``/``, ``..`` and the name
+``.saga`` are refused. A *prefix* is a directory, so ``skills/a`` does not match ``skills/ab``, and
+a path that ends in ``/`` names one too. A prefix, or the path of a file to write, cannot start with
+``~``; write ``./~`` for a folder of that name.
+
+Results are frozen, keyword-only dataclasses. The logger ``saga_overlay`` reports phases at
+``DEBUG``, outcomes at ``INFO``, a failed cleanup at ``WARNING`` and a need for recovery at
+``ERROR``.
+"""
 
 from saga_overlay._api.draft import Draft
 from saga_overlay._api.functions import open_store, transaction

@@ -102,7 +102,15 @@ class BaseStore(OpenTarget):
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> AbstractAsyncContextManager[Transaction]:
-        """A block that commits if it ends normally, and rolls back if it does not."""
+        """An ``async with`` block that commits if it ends normally, and otherwise rolls back.
+
+        Args:
+            label: Names the commit in the history.
+            undoable: Keep the old versions, and put the commit in the history.
+            wait_timeout: The seconds to wait for any one transaction that holds the files, before a
+                ``ConflictError``. It does not end the wait in a queue that is moving.
+            on_event: A plain function that gets each ``Event``.
+        """
         return self._transaction(
             None, label=label, undoable=undoable, wait_timeout=wait_timeout, on_event=on_event
         )
@@ -119,10 +127,20 @@ class BaseStore(OpenTarget):
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> _T:
-        """Return ``await fn(tx)``, running it again after a retryable conflict.
+        """Return ``await fn(tx)`` from a transaction, and try again after a conflict.
 
-        If a run with this ``key`` has committed, ``fn`` is not called, and that run's result is
-        returned. So it has to be JSON. The key commits in the same instant as the files.
+        It takes the options of ``transaction``. A retryable ``ConflictError``, or a group of
+        nothing else, is retried with jittered backoff. From the third attempt on, the last
+        attempt's files are claimed for up to a second before ``fn`` is called, so that busy rivals
+        cannot starve it.
+
+        Args:
+            fn: Does the work. It may be called several times.
+            key: Makes the run commit exactly once. If a run with this key has committed, ``fn`` is
+                not called, and that run's result is returned. So the result must be JSON. The key
+                commits in the same instant as the files, even if none has changed. ``commit_with``
+                and ``detach`` are refused under a key.
+            retries: How often to try again.
         """
         attempts, once = Retries(retries), Once(key)
         try:
@@ -186,7 +204,24 @@ class BaseStore(OpenTarget):
     async def snapshot(
         self, prefix: PathArg = "", *, wait_timeout: float = 60.0
     ) -> Mapping[str, bytes]:
-        """The files below a directory in one committed state, never a mix. It only reads."""
+        """The files below a directory in one committed state, by their path from the root.
+
+        It never shows half a change, nor an uncommitted one: for a transaction that is open or has
+        crashed, the backups stand in. It writes nothing, so it works with ``read_only=True``, and
+        no writer waits for it. Links are left out. What exceeds 64 MiB is held in ``TMPDIR``. An
+        open store remembers its last snapshot of up to four remote directories, and from a bucket
+        fetches only what has changed since.
+
+        It waits for a running ``commit_with``. On disk, a user who may not write to the root cannot
+        read the journals, and so waits until no transaction is publishing, which after a crash
+        means until recovery. Storage without versions, such as SFTP, is compared by content, so
+        there a file that is changed and changed back meanwhile can go unnoticed.
+
+        Raises:
+            ConflictError: Writers left it no still moment for ``wait_timeout`` seconds. In remote
+                storage, deletes elsewhere in the store count too.
+            InDoubtError: A ``commit_with`` on these files has died, and needs recovery.
+        """
         name, context = check_prefix(prefix), self._context
         self._check()
         check_transaction_options(None, wait_timeout, None)

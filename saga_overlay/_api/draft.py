@@ -31,7 +31,11 @@ _Changes: TypeAlias = list[Change]
 class Draft(BaseStore):
     """The store's present files, with changes on top that no reader of the store sees.
 
-    It outlives the process, and claims nothing. Get one from ``store.draft()``.
+    Get one from ``Store.draft``. It outlives the process, claims nothing and has no time limit. It
+    is a target, so ``transaction``, ``apply_overlay`` and ``SagaBackend`` can write into it. It has
+    no history of its own, so ``undoable`` means nothing to a transaction on it.
+
+    Once it has ended, any use of it raises ``NotFoundError``, even if a new draft has its name.
     """
 
     def __repr__(self) -> str:
@@ -75,9 +79,21 @@ class Draft(BaseStore):
     ) -> Commit:
         """Apply its changes to the store, as one transaction. They leave the draft as that commits.
 
-        With ``paths``, which are files or directories, the rest stays. Without, the draft ends.
-        A file that has changed in the store since the draft first changed it is a conflict.
-        ``force`` goes ahead, and makes the commit undoable, which keeps the version that loses.
+        The other options are those of ``Store.transaction``.
+
+        Args:
+            paths: Commit only these files and directories, and keep the rest. Without them the
+                draft ends.
+            force: Overwrite files that have changed in the store. The commit is then undoable,
+                which keeps the versions that lose.
+
+        Raises:
+            ConflictError: Files have changed in the store since the draft first changed them. The
+                draft stays whole.
+            NotFoundError: One of ``paths`` is not in the draft.
+            InvalidInputError: ``paths`` has only one side of a trade between a directory and
+                another entry, or the half of a move that would delete the file.
+            StorageError: A part of the draft is damaged. You can still discard it.
         """
         chosen = check_paths(paths)
 

@@ -20,9 +20,11 @@ _Paths: TypeAlias = list[str]
 class Edits(Files):
     @must_be_awaited
     async def edit(self, path: PathArg, old: str, new: str, *, replace_all: bool = False) -> int:
-        """Replace text that is in a file once, or with ``replace_all`` wherever it is.
+        """Replace text in a file, and return the number of replacements.
 
-        Any line ending matches any other, and the file keeps its own. Returns the number replaced.
+        ``old`` must be in the file exactly once, or with ``replace_all`` at least once. LF, CRLF
+        and CR match each other, new lines end as those that they replace, and a BOM stays. A file
+        that is not UTF-8 takes only ASCII, and one with a NUL byte is refused.
         """
         async with self._gate:
             given = check_path(path)
@@ -46,7 +48,13 @@ class Edits(Files):
     async def apply_patch(self, text: str | bytes) -> _Paths:
         """Stage a unified diff, a git diff or a ``*** Begin Patch``: every file of it, or none.
 
-        Returns the paths that it changes, sorted.
+        It returns the paths that it changes, sorted. The transaction can go on after a refusal.
+
+        Raises:
+            ConflictError: A hunk does not fit, or a file that the patch makes exists already.
+            NotFoundError: A file to change does not exist.
+            InvalidInputError: A hunk fits in several places, the patch is malformed, cut off or of
+                another kind, or a path leaves the root or is in ``.git``.
         """
         async with self._gate:
             return await staging.stage(text, self._changes, self._gate.check)

@@ -157,7 +157,7 @@ class Files:
             return await review(self._changes, lambda deltas, _: [d.change() for d in deltas])
 
     async def diff(self) -> str:
-        """The same, as a diff that ``git apply`` takes."""
+        """What is staged and not yet published, as a diff that ``git apply`` takes."""
         async with self._gate:
             return await review(self._changes, diff_text)
 
@@ -191,7 +191,20 @@ class Files:
     async def write(
         self, path: PathArg, data: Data, *, expect: Expect = None, mode: int | None = None
     ) -> None:
-        """Create or replace a file. A ``str`` is its text; a ``PathLike`` is a file to copy."""
+        """Create or replace a file, with its parent directories.
+
+        A write does not look at the storage. It replaces whatever is there when it is published,
+        unless the transaction has read the file or you pass ``expect``. A link or a directory in
+        its way is reported only then.
+
+        Args:
+            path: The file.
+            data: Bytes, a ``str`` to write as UTF-8 with its newlines untouched, an async iterable
+                of bytes, or a ``PathLike`` to copy now. A copy is no more readable than its
+                original, so one over a more readable file is refused unless you pass ``mode``.
+            expect: The SHA-256 that the file must have, or ``ABSENT`` if it must not exist.
+            mode: Permission bits, which must let the owner read.
+        """
         async with self._gate:
             name, expected = check_path(path, new=True), _check_expect(expect)
             if mode is not None and not (type(mode) is int and 0 < mode <= 0o7777 and mode & 0o400):
@@ -209,7 +222,10 @@ class Files:
 
     @must_be_awaited
     async def append(self, path: PathArg, data: Data) -> None:
-        """Add to the end of a file, or create it. Appends of different transactions queue."""
+        """Add to the end of a file, or create it. ``data`` is as for ``write``.
+
+        Appends of different transactions queue, and do not conflict.
+        """
         async with self._gate:
             name = await self._locate_file(check_path(path, new=True))
             part, audience = await self._take(name, data)
@@ -228,7 +244,10 @@ class Files:
         recursive: bool = False,
         missing_ok: bool = False,
     ) -> None:
-        """Delete a file or a link, or with ``recursive`` a directory and all that is in it."""
+        """Delete a file or a link, or with ``recursive`` a directory and all that is in it.
+
+        ``expect`` is as for ``write``. A missing file is an error unless you pass ``missing_ok``.
+        """
         async with self._gate:
             (name, wants_directory), expected = check_entry(path), _check_expect(expect)
             name = await self._locate(name, new=False, last=False)
@@ -250,7 +269,12 @@ class Files:
 
     @must_be_awaited
     async def move(self, src: PathArg, dst: PathArg, *, overwrite: bool = False) -> None:
-        """Move a file with its metadata, a link, or a directory to a new name."""
+        """Move a file with its metadata, a link, or a directory to a new name.
+
+        An existing ``dst`` is a ``ConflictError``, unless you pass ``overwrite``. Where the storage
+        ignores letter case or Unicode form, a name keeps its spelling. To change that, move it to a
+        third name in one transaction, and on in the next.
+        """
         async with self._gate:
             source, from_directory = check_entry(src)
             wanted, to_directory = check_entry(dst, new=True)
@@ -288,7 +312,11 @@ class Files:
     @overload
     def open(self, path: PathArg, mode: Literal["wb"]) -> AbstractAsyncContextManager[Writer]: ...
     def open(self, path: PathArg, mode: str = "rb") -> AbstractAsyncContextManager[Reader | Writer]:
-        """Stream a file in bounded memory. An exception in the block discards what was written."""
+        """Stream a file in bounded memory, as an ``async with`` block.
+
+        ``"rb"`` gives a ``Reader``, and ``"wb"`` a ``Writer``. An exception in the block discards
+        what was written.
+        """
         if mode not in ("rb", "wb"):
             raise InvalidInputError(f"mode must be 'rb' or 'wb', not {mode!r}")
         name = check_path(path, new=mode == "wb")
@@ -297,18 +325,36 @@ class Files:
     def stage_file(
         self, path: PathArg, *, replace: bool = False
     ) -> AbstractAsyncContextManager[Path]:
-        """A private copy of a file, for other code to work on. Its changes are staged at the end.
+        """An ``async with`` block that gives a real path, for code that needs one.
 
-        With ``replace`` nothing is copied, and the file is deleted unless it is written.
+        The path is a private copy of the file, and its changes are staged at the end of the block,
+        as for ``stage_dir``. With ``replace`` nothing is copied, and the file is deleted unless it
+        is written.
+
+        SQLite's ``-wal``, ``-shm`` and ``-journal`` files, and DuckDB's ``.wal``, come and go with
+        their database. Other new files beside the path are staged too. One that exists in the store
+        was not copied, so to write it is refused: use ``stage_dir``.
         """
         return self._working_copy(check_path(path, new=True), Kind.FILE, replace)
 
     def stage_dir(
         self, prefix: PathArg, *, replace: bool = False
     ) -> AbstractAsyncContextManager[Path]:
-        """A private copy of a directory. Its changes are staged at the end, deletes included.
+        """An ``async with`` block that gives a real directory, for code that needs one.
 
-        With ``replace`` it starts empty, and what is not written is deleted.
+        It is a copy of what the transaction sees, in a folder of ``TMPDIR`` that only you can
+        enter. At the end of the block the differences are staged: new and changed files, links,
+        deletes, renames and modes. An exception discards them. With ``replace`` it starts empty,
+        and what is not written is deleted.
+
+        - What was copied counts as read, so another writer's change is a ``ConflictError``. So is a
+          file that you change both in the copy and by another call.
+        - A copy of more than 4 GiB or 500,000 files is refused. So are special files, and a stored
+          link that leads out of the directory.
+        - A new or renamed directory keeps its mode, within the umask, and an existing one keeps its
+          stored mode. If you close a directory to others, its files are closed to them too.
+        - After a kill, the same user's next ``recover``, ``gc`` or process that stages a path
+          deletes the copy.
         """
         return self._working_copy(check_prefix(prefix), Kind.DIRECTORY, replace)
 

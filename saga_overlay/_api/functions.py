@@ -42,11 +42,25 @@ async def open_store(
     follow_links: bool = False,
     lease: float = 15.0,
 ) -> AsyncIterator[Store]:
-    """Open a root. ``require`` names capabilities that must hold.
+    """Open a directory or a bucket as a store, for an ``async with`` block.
 
-    ``durable=False`` skips the flushes: still safe from ``kill -9``, but not from a power cut. A
-    ``Backend`` or ``Store`` is used as it was opened, and is left open. With ``follow_links`` a
-    path may pass through, or end in, symbolic links that stay inside the root.
+    The end of the block closes the store, which rolls back what is still open.
+
+    Args:
+        target: A path, a URL, or any other ``Target``. A ``Backend`` or ``Store`` is used as it was
+            opened, and is left open.
+        storage_options: Options for the fsspec filesystem that a URL names, or an adapter's
+            ``root``.
+        steps: Custom steps to register.
+        require: The names of ``Capabilities`` that must hold, or ``UnsupportedError`` is raised.
+        create: Whether to create a missing root.
+        read_only: Write nothing, and refuse transactions. The storage is not probed, so every
+            capability about writing is false.
+        durable: ``False`` skips the flushes. That is safe from ``kill -9``, but not from a power
+            cut.
+        follow_links: Follow the symbolic links that stay inside the root. This can be added to an
+            open ``Store`` too.
+        lease: The seconds of silence after which a transaction in remote storage counts as dead.
     """
     required = _check_capability_names(require)
     if not (isinstance(lease, int | float) and 0 < lease <= limits.LEASE_SECONDS):
@@ -121,7 +135,12 @@ async def transaction(
     on_event: OnEvent = None,
     **options: Unpack[StoreOptions],
 ) -> AsyncIterator[Transaction]:
-    """Open a store for one transaction. Takes the options of both."""
+    """Open a store for one transaction, as an ``async with`` block.
+
+    The block commits if it ends normally, and rolls back if it does not. It takes the options of
+    ``Store.transaction`` and of ``open_store``. To open a store is to probe it, so keep one open
+    for many small transactions.
+    """
     check_transaction_options(label, wait_timeout, on_event)
     async with (
         open_store(target, **options) as store,

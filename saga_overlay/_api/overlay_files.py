@@ -50,7 +50,10 @@ class OverlayFiles(Edits):
 
     @must_be_awaited
     async def apply_overlay(self, source: Source, **options: Unpack[OverlayOptions]) -> str:
-        """Stage the files of a source that differ from the store's. Returns the source's digest."""
+        """Stage the files of a source that differ from the store's, and return its digest.
+
+        The options are those that the function ``apply_overlay`` has for the overlay.
+        """
         check_names(options, OverlayOptions)
         monitor, id = self._changes.base.monitor.fork(), self._branch.id
         async with (
@@ -96,7 +99,17 @@ class OverlayFiles(Edits):
     ) -> CompletedProcess[bytes]:
         """Run a command on the transaction's files, and stage what it changes below the root.
 
-        Nothing is staged if it is killed or cancelled, or fails under ``check``. It is no sandbox.
+        It is no sandbox. Nothing is staged if the command is killed or cancelled. A program that
+        cannot start raises ``OSError``. The arguments from ``env`` on are those of
+        ``anyio.run_process``.
+
+        Args:
+            command: One string for ``/bin/sh``, or a list, which no shell reads.
+            cwd: A directory in the root.
+            exclude: Patterns as in ``.gitignore``. Changes that match are dropped, and the next
+                command does not see them.
+            isolation: ``"overlay"``, ``"copy"``, or with ``"auto"`` the first of those that works.
+            check: Raise ``CalledProcessError``, and stage nothing, unless it exits with 0.
         """
         options = Options(input, stdin, stdout, stderr, start_new_session, pass_fds, umask)
         process = Process(command, env, options)

@@ -64,11 +64,36 @@ async def apply_overlay(
     on_event: OnEvent = None,
     **options: Unpack[ApplyOptions],
 ) -> Commit:
-    """Apply a source's files as one transaction. Files that are the same are not rewritten.
+    """Copy a tree of files into a store, as one transaction.
 
-    ``into`` is a prefix, several, or a function from a source path to its target paths. ``prune``
-    deletes what the source lacks, below ``into`` only. A ``plan`` supplies the options, and is
-    refused if the source or the target is no longer as it was. A list of targets commits together.
+    Unchanged files are not rewritten, and read-only ones are replaced, as by rsync. Besides the
+    options below, it takes those of ``transaction``.
+
+    Args:
+        source: A folder or a zip or tar file at a path or URL, an open store, an fsspec filesystem,
+            or a mapping from paths to bytes.
+        target: A target, or a list of them that change together. ``storage_options`` go to each
+            that is not a directory; if they differ, pass open stores.
+
+    Other Parameters:
+        into: Where the files go: a prefix, several, or a function from a source path to its target
+            paths. The default is the root. A mapping gives each target its own.
+        prune: Delete what the source lacks, below ``into`` only. It needs prefixes that you gave
+            (``"."`` for the root) and a source with files. It spares ``.git``, ``.saga``, what is
+            excluded, and under a plan the directories that were empty already.
+        exclude: Patterns as in ``.gitignore``, relative to the source and to each prefix. ``prune``
+            also spares what one names from the store's root.
+        expect_digest: Raise ``IntegrityError`` unless the source has this digest.
+        expect_bases: Raise ``ConflictError`` unless these paths of the target have these SHA-256
+            digests. ``None`` or ``ABSENT`` means no file. Like ``into``, it can map each target to
+            its own.
+        plan: A ``Plan``, or the path of one. It supplies the options, and is refused if the source
+            or the target has changed.
+        links: What becomes of symbolic links: ``"keep"``, ``"follow"``, ``"skip"`` or ``"refuse"``.
+            The default, ``"auto"``, keeps those that stay inside the source.
+        source_ref: Take a folder as this git commit, branch or tag has it.
+        source_options: The storage options of a source at a URL.
+        zip_encoding: The encoding of a zip file's names, such as ``"cp932"``, if not UTF-8.
     """
     check_transaction_options(label, wait_timeout, on_event)
     own = check_names(options, ApplyOptions)
@@ -92,9 +117,11 @@ async def plan_overlay(
     on_event: OnEvent = None,
     **options: Unpack[PlanOptions],
 ) -> Plan:
-    """What :func:`apply_overlay` would change. Writes nothing; a missing store is an empty one.
+    """What ``apply_overlay`` would change. It writes nothing, and a missing store counts as empty.
 
-    With ``git_ref`` the bases are the files of that commit, not those on disk.
+    It takes that function's options for the overlay, except ``plan`` and ``expect_bases``. With
+    ``git_ref`` the source is compared with the files of that commit, and not with those on disk. If
+    a crash has left some of the files half changed, it raises ``RecoveryRequiredError``.
     """
     own = check_names(options, PlanOptions)
     return (await review(source, own, target, storage_options, on_event, git_ref=git_ref))[0]
@@ -106,7 +133,11 @@ async def overlay_digest(
     on_event: OnEvent = None,
     **options: Unpack[SourceOptions],
 ) -> str:
-    """One SHA-256 over the paths and contents of a source's files and links."""
+    """One SHA-256 over the paths and contents of a source's files and links.
+
+    The same files give the same digest from each kind of source. It takes ``exclude``, ``links``,
+    ``source_ref``, ``source_options`` and ``zip_encoding``, as ``apply_overlay`` does.
+    """
     own = check_names(options, SourceOptions)
     async with lay_out(source, own, _monitor(on_event)) as [layout]:
         return layout.overlay.digest
@@ -119,7 +150,13 @@ async def freeze_overlay(
     on_event: OnEvent = None,
     **options: Unpack[FreezeOptions],
 ) -> str:
-    """Copy a source to a new read-only folder, whole or not at all. Returns the digest."""
+    """Copy a source to a new read-only local folder, whole or not at all, and return its digest.
+
+    It takes ``expect_digest`` and the options of ``overlay_digest``. The copy is flushed, read back
+    and then renamed into place, and never overwrites. It keeps executable bits, and lets in no more
+    readers than the source does. ``kill -9`` can leave a ``.freeze-*.partial`` folder beside the
+    destination. To delete a copy, ``chmod -R u+w`` it first.
+    """
     if (path := await io(lambda: local_path(destination))) is None:
         raise InvalidInputError(f"the destination {shown(destination)!r} must be a local path")
     freezer, monitor = await io(lambda: Freezer(path)), _monitor(on_event)

@@ -68,7 +68,11 @@ _Pendings: TypeAlias = list[Pending]
 
 @final
 class Store(BaseStore):
-    """Safe to share between the tasks of one event loop. Get one from ``open_store()``."""
+    """A directory or a bucket's prefix, and the transactions on it. Get one from ``open_store``.
+
+    It is safe to share between the tasks of one event loop. Its ``read``, ``stat`` and ``list`` are
+    plain reads, which can see a transaction half published. ``snapshot`` cannot.
+    """
 
     def __repr__(self) -> str:
         return f"<Store {self.location!r}>"
@@ -90,16 +94,29 @@ class Store(BaseStore):
     def resume(
         self, id: str, *, wait_timeout: float = 60.0, on_event: OnEvent = None
     ) -> AbstractAsyncContextManager[Transaction]:
-        """Take up a detached transaction. The block commits it, unless it detaches it again.
+        """Take up a detached transaction, as an ``async with`` block.
 
-        If it has ended, ``TransactionClosedError.outcome`` says how.
+        The block commits it, unless it rolls it back or detaches it again. If the block fails or
+        its process dies, all of the transaction is rolled back.
+
+        Raises:
+            ConflictError: Another process has resumed it. Of those that try at once, one wins.
+            TransactionClosedError: It has ended, and the error's ``outcome`` says how.
+            NotFoundError: It was never detached here, or ``gc`` has removed its outcome.
+            InvalidInputError: A step that its rollback needs is not registered. It stays detached.
         """
         return self._resume(id, wait_timeout, on_event)
 
     async def read(self, path: PathArg, *, before: str | None = None) -> bytes:
-        """A file's content, outside any transaction. Or what it was ``before`` a commit.
+        """A file's content, outside any transaction.
 
-        If the file has changed outside the history so that this is not known, that is a conflict.
+        With ``before``, the id of a commit in the history, it is the content from before that
+        commit. If a change that the history lacks may hide the answer, that is a ``ConflictError``.
+
+        A file that no commit up to ``before`` has changed is judged by its time, which must be
+        earlier than that commit. A later ``chmod``, or a failed transaction on it, is enough for a
+        refusal. Remote storage may tell the time only to the second, and no time shows that a file
+        was deleted or that a directory above it was renamed.
         """
         if before is None:
             return await super().read(path)
@@ -107,7 +124,11 @@ class Store(BaseStore):
         return await self._browse(lambda tick: read_before(self._backend, name, id, tick))
 
     async def draft(self, name: str, *, create: bool = True) -> Draft:
-        """Open the draft of this name, or make it. Any process may."""
+        """Open the draft of this name, or make it. Any process may.
+
+        The name is any text of up to 1,024 characters. With ``create=False`` a missing draft raises
+        ``NotFoundError``.
+        """
         name, backend = check_name(name, "draft's name"), self._backend
         self._check_store()
         if (folder := await heads.find(backend, name, WAIT)) is None:
@@ -118,12 +139,15 @@ class Store(BaseStore):
         return self._draft(folder)
 
     async def drafts(self) -> _Drafts:
-        """Oldest first."""
+        """The store's drafts, oldest first."""
         self._check_store()
         return list(map(self._draft, await heads.find_all(self._backend, WAIT)))
 
     async def history(self, prefix: PathArg = "", *, limit: int | None = None) -> _Commits:
-        """The undoable transactions that changed something below a directory, newest first."""
+        """The undoable commits that changed something below a directory, newest first.
+
+        Commits of the same file are in their true order, whatever the clocks say.
+        """
         name = check_prefix(prefix)
         self._check_store()
         check_count(limit, "limit")
@@ -145,11 +169,23 @@ class Store(BaseStore):
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> Commit:
-        """Change back what a transaction in the history did, unless its files have changed since.
+        """Take back a commit in the history, as an undoable transaction of its own.
 
-        The undo is an undoable transaction of its own. ``stores`` are the others that it changed.
-        With ``alone``, those that are not named keep the change. ``force`` goes past later edits,
-        and undoing the undo brings them back.
+        Files and directories get their old content and metadata back, with a new modification time.
+        Directories that the commit made are removed if they are empty. For an append, only the
+        length and the appended bytes are compared.
+
+        Args:
+            id: The commit.
+            stores: The other stores that it changed.
+            alone: Let the stores that are not given keep the change.
+            force: Overwrite later edits. Undoing the undo brings them back.
+
+        Raises:
+            ConflictError: One of its files has another content, mode or owner now.
+            InvalidInputError: It ran custom steps, or changed a store that is not given.
+            NotFoundError: It is not in the history.
+            StorageError: Its entry or one of its backups is damaged.
         """
         self._check_store("undo")
         id = check_id(id)
@@ -172,10 +208,12 @@ class Store(BaseStore):
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> Commit:
-        """Undo a transaction and every later one in the history, as one undoable transaction.
+        """Undo a commit and every later one in the history, as one undoable transaction.
 
-        A change to their files that the history does not have is a conflict, unless ``force``. A
-        transaction that changed other stores too is refused, unless those may stay ``alone``.
+        For each file, what a commit found must be what the one before it left. If a change that the
+        history lacks came between, that is a ``ConflictError``, unless you pass ``force``. It is
+        also refused wherever an ``undo`` of one of the commits would be. It works in one store, so
+        it passes a commit of several stores only with ``alone``.
         """
         self._check_store("rewind")
         return await undoing.rewind(
@@ -194,11 +232,19 @@ class Store(BaseStore):
         keep_last: int | None = None,
         keys_older_than: float | timedelta | None = None,
     ) -> GcReport:
-        """Delete litter, and the history that no given limit protects.
+        """Delete litter, and the history that no given limit spares.
 
-        With neither limit all history stays. Kept versions go only with ``older_than``, and the
-        keys of ``run`` only with ``keys_older_than``. No draft is touched, and nothing of a
-        pending transaction.
+        Without arguments it never deletes the only copy of a file. It never touches a draft, or
+        anything that a pending transaction needs. An age is seconds or a ``timedelta``.
+
+        Args:
+            older_than: Spare the history that is younger. Only past this age does it delete kept
+                versions, backups that have lost their entry, what a crash left of a draft that had
+                ended, and what a takeover left. An owner that was only paused learns its outcome
+                from the last, so give an age that no process sleeps through. Other litter, and the
+                outcome of a detached transaction, go past this age or else after an hour.
+            keep_last: Spare this many of the latest commits.
+            keys_older_than: Forget the keys of ``run`` that are this old.
         """
         self._check_store("collect garbage")
         check_count(keep_last, "keep_last")
@@ -231,10 +277,21 @@ class Store(BaseStore):
         stores: Iterable[Target] = (),
         on_event: OnEvent = None,
     ) -> RecoveryReport:
-        """Settle the transactions whose owner is gone, or the one named, here and in ``stores``.
+        """Finish or roll back the transactions whose owner is gone.
 
-        ``resolve`` says whose version stays where someone else changed a file; the other is kept.
-        Raises ``RecoveryRequiredError``, with the report, if any is left.
+        Register your steps first. It never touches a running transaction, and can itself be killed
+        and run again. In remote storage it takes up to two leases.
+
+        Args:
+            id: Recover only this transaction.
+            resolve: Whose version stays where someone else has changed a file: theirs with
+                ``"keep-current"``, or the old one with ``"restore"``. The other is kept, and the
+                report says where.
+            stores: The other stores of transactions that span several.
+
+        Raises:
+            RecoveryRequiredError: Something is left after it has settled all that it could. The
+                error has the ``report``.
         """
         self._check("recover")
         check_on_event(on_event)
@@ -246,7 +303,10 @@ class Store(BaseStore):
             return await self._context.recoverer.recover(id, resolve, on_event, recoverers)
 
     async def aclose(self) -> None:
-        """Roll back the transactions that are still open, and let go of the storage."""
+        """Roll back the transactions that are still open, and let go of the storage.
+
+        The end of the ``open_store`` block calls it. A step may not.
+        """
         self._leave_the_parents_work()
         for tx in self._open:
             tx._refuse_in_step("close the store")

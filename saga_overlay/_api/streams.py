@@ -53,14 +53,17 @@ class Reader:
         return await self._file.read(size)
 
     async def readline(self) -> bytes:
+        """The next line with its ending, or no bytes at the end of the file."""
         self._check()
         return await self._file.readline()
 
     async def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Go to a position, as a file's ``seek`` does, and return it."""
         self._check()
         return await self._file.seek(offset, whence)
 
     async def tell(self) -> int:
+        """The present position."""
         self._check()
         return await self._file.tell()
 

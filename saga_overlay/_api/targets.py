@@ -49,8 +49,12 @@ class _AgentBackend(Protocol):
     def upload_files(self, files: Any, /) -> Any: ...
 
 
-#: Whatever can be opened as a store.
 Target: TypeAlias = PathArg | OpenTarget | Backend | Adapter | _FileSystem | _AgentBackend
+"""Whatever can be opened as a store.
+
+That is a path, an fsspec URL or filesystem, a deepagents backend, an ``Adapter``, a ``Backend``, an
+open ``Store``, or a ``Draft`` or its ``ref``.
+"""
 
 
 class StoreOptions(TypedDict, total=False):

@@ -57,7 +57,24 @@ class Participant(OverlayFiles):
 
 @final
 class Transaction(OverlayFiles):
-    """All-or-nothing changes to a store. Get one from ``transaction()``."""
+    """All-or-nothing changes to a store. Get one from ``transaction`` or ``Store.run``.
+
+    Changes are *staged* where only this transaction sees them. They are *published* as one batch by
+    ``publish``, before each custom step, and at the end of the block. If anything later fails, all
+    that was published is taken back, newest first. Reads see the staged changes, and are checked
+    again before each step and at the commit, even if nothing is staged.
+
+    - File calls are safe from concurrent tasks. Publishing waits for those in flight, and is
+      refused while a file is open for writing.
+    - A failed publish, step or compensation rolls the transaction back at once. If you catch the
+      error, later calls and the end of the block raise ``TransactionClosedError``, unless you call
+      ``rollback``.
+    - A change that was never awaited fails the commit.
+    - A block that is never left is rolled back when it is collected, its event loop is closed, or
+      the interpreter exits.
+    - In a forked child its calls raise ``TransactionClosedError``, and leaving its block ends
+      nothing.
+    """
 
     def __init__(self, coordinator: Coordinator, reach: Reach) -> None:
         patience = coordinator.locks.timeout or _SAVEPOINT_WAIT
@@ -74,7 +91,11 @@ class Transaction(OverlayFiles):
 
     @property
     def id(self) -> str:
-        """Names the transaction in logs, errors and ``pending()``."""
+        """Names the transaction in logs, errors and the history.
+
+        A small transaction may commit in a group with others. ``pending`` and a recovery then show
+        the group's id.
+        """
         return self._coordinator.id
 
     @property
@@ -83,7 +104,11 @@ class Transaction(OverlayFiles):
         return self._coordinator.result
 
     def savepoint(self) -> AbstractAsyncContextManager[None]:
-        """A block whose staged changes are discarded if it raises."""
+        """An ``async with`` block whose staged changes are discarded if it raises.
+
+        Publishing inside it is refused. Tasks that are started inside belong to it. Others wait,
+        and get ``InvalidInputError`` once it has made no call for ``wait_timeout``.
+        """
         return self._gate.savepoint()
 
     @must_be_awaited
@@ -110,7 +135,9 @@ class Transaction(OverlayFiles):
     async def join(self, store: Target, **options: Unpack[StoreOptions]) -> Participant:
         """The file calls of this transaction, for another store. All commit, or none does.
 
-        A target that is not open yet is opened with ``options``, until the block ends.
+        A target that is not open yet is opened with the ``options`` of ``open_store``, until the
+        block ends. Publishing, steps, savepoints and rollback stay with this transaction, and cover
+        every store.
         """
         self._refuse_if_lent("join a store")
         async with self._gate:
@@ -134,9 +161,12 @@ class Transaction(OverlayFiles):
 
     @must_be_awaited
     async def detach(self, *, ttl: float | timedelta) -> str:
-        """Publish, and leave the transaction open for ``store.resume``. Returns its id.
+        """Publish, and leave the transaction open for ``Store.resume``. Returns its id.
 
-        Its files stay claimed. If ``ttl`` seconds pass first, recovery rolls it back.
+        Its files stay claimed, so other transactions wait for them. Once ``ttl`` has passed, in
+        seconds or as a ``timedelta``, the next ``resume``, ``recover`` or transaction on its files
+        rolls it back, going by its own clock. A transaction that has joined other stores cannot be
+        detached, so join them after the last resume.
         """
         self._refuse_if_lent("detach")
         seconds = check_ttl(ttl)
@@ -157,7 +187,10 @@ class Transaction(OverlayFiles):
 
     @must_be_awaited
     async def step(self, step: Step, args: Any = None, /) -> Any:
-        """Publish the staged changes, run a custom step, and return its result."""
+        """Publish the staged changes, run a custom step, and return its result.
+
+        The step must be registered with the store. ``args`` and the result must be JSON.
+        """
         text = self._check_step(step, args)
         if step.compensate is None:
             # A failed attempt is undone and made again, so the step would take effect twice.
@@ -174,7 +207,13 @@ class Transaction(OverlayFiles):
     async def commit_with(self, step: Step, args: Any = None, /) -> Any:
         """End on an action that cannot be undone. The files stay if and only if it landed.
 
-        Returns the action's result, or ``None`` if it raised and had landed all the same.
+        It returns the action's result. If the action fails or its process dies, the step's
+        ``landed`` is asked:
+
+        - True commits the transaction, and this call returns ``None``.
+        - False, which must mean that the action never can land, rolls it back. The action's
+          exception comes out.
+        - ``None`` or an exception raises ``InDoubtError``, and recovery asks again.
         """
         text = self._check_step(step, args)
         self._refuse_if_lent("commit")

@@ -35,7 +35,11 @@ def _rebuild(cls: type[SagaError], args: tuple[object, ...]) -> SagaError:
 
 
 class SagaError(Exception):
-    """The base of every error that the library raises."""
+    """The base of every error that the library raises. They all survive pickling.
+
+    If one ends a transaction, the files are as they were, unless it is a ``RecoveryRequiredError``.
+    Your own exception comes out unchanged after a clean rollback.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.args), self.__dict__
@@ -55,7 +59,7 @@ class InvalidInputError(SagaError, ValueError):
 
 
 class NotFoundError(SagaError, FileNotFoundError):
-    """A file, source, store or transaction does not exist."""
+    """A file, source, store, draft or transaction does not exist."""
 
     errno = errno.ENOENT
 
@@ -65,9 +69,14 @@ class UnsupportedError(SagaError):
 
 
 class TransactionClosedError(SagaError):
-    """The transaction has ended. If it failed, ``__cause__`` says why."""
+    """The store is closed, or the transaction had ended before the call.
 
-    #: From ``resume``: how it ended.
+    It may have committed, which its ``result`` tells. If it failed, ``__cause__`` says why.
+
+    Attributes:
+        outcome: From ``resume``, how it ended: ``"committed"``, ``"rolled-back"`` or ``"expired"``.
+    """
+
     outcome: Ended | None = None
 
 
@@ -77,7 +86,17 @@ class IntegrityError(SagaError):
 
 @final
 class ConflictReason(enum.StrEnum):
-    """Why a transaction conflicted."""
+    """Why a transaction conflicted. All but the first two are retryable.
+
+    Attributes:
+        FAILED_EXPECTATION: ``expect`` does not hold, a move's destination exists, or the files are
+            not as a plan, a patch or an undo needs them.
+        ROOT_CHANGED: The root was moved or replaced. Open the store again.
+        DRIFT: A file changed after it was read, or as it was being swapped.
+        PARITY: A file changed after it was published.
+        PARENT_CHANGED: A directory was moved or removed.
+        BUSY: The wait timed out, or waiting could have deadlocked.
+    """
 
     FAILED_EXPECTATION = "failed-expectation"
     DRIFT = "drift"
@@ -99,10 +118,17 @@ _CONFLICTS = {
 
 
 class ConflictError(SagaError):
-    """Someone else got there first. The files are unchanged or rolled back."""
+    """Someone else got there first. The files are unchanged or rolled back.
 
-    #: If a plan was refused: the files that it counts on and are gone, those that it does not
-    #: know of, and those with other content or another executable bit.
+    Attributes:
+        paths (tuple[str, ...]): The files in question.
+        reason (ConflictReason): What happened to them.
+        retryable (bool): Whether running the same transaction again can help.
+        missing: If a plan or ``expect_bases`` was refused, the files that are gone.
+        unexpected: The files that it does not know, and would overwrite or prune.
+        drifted: The files that have other content or another executable bit.
+    """
+
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
     drifted: tuple[str, ...] = ()
@@ -146,9 +172,13 @@ def stale_bases(
 
 
 class RecoveryRequiredError(SagaError):
-    """A transaction could not be settled. ``recovery`` says what is where, and how to go on."""
+    """A transaction on these files could not be settled. The message says how to repair it.
 
-    #: From ``recover``: what it settled, and all that it could not.
+    Attributes:
+        recovery (Recovery): What is where, and the command that repairs it.
+        report: From ``recover``, what it settled and all that it could not.
+    """
+
     report: RecoveryReport | None = None
 
     def __init__(self, summary: str, recovery: Recovery) -> None:

@@ -36,41 +36,54 @@ _T = TypeVar("_T")
 @final
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
-    """What applying an overlay would change, and all that this depends on."""
+    """What applying an overlay would change, and all that this depends on.
+
+    Get one from ``plan_overlay``. Its methods are plain, blocking calls.
+
+    Attributes:
+        digest: The source's digest.
+        bases: The digest of each target file that would be written, kept or pruned, or ``None``
+            where there is none.
+        changes: What the apply would do. With ``skipped`` and ``unchanged``, it is as in a
+            ``Commit``.
+        into: The prefixes, or what a function gave for each source path. ``prune``, ``exclude``,
+            ``links`` and ``zip_encoding`` are the other options.
+        copies_links: The target holds no links, so those of the source are copied.
+        source_commit: The commit that ``source_ref`` named, which the apply then takes.
+        directories: The source's empty directories.
+        executable: The executable bit of each source file that has a mode.
+        executable_bases: The bases that are executable.
+        store: Where the bases came from. The plan fits any store that has them.
+        git_commit: The commit that ``git_ref`` named.
+        joined: A plan for each further target. Apply it to as many, in the same order.
+    """
 
     digest: str
-    #: The digest of each file that would be written, kept or pruned. ``None`` if there is none.
     bases: Mapping[str, str | None] = field(repr=False)
     changes: tuple[Change, ...]
-    #: The prefixes, or what a function gave for each source path.
     into: tuple[str, ...] | Mapping[str, tuple[str, ...]]
     prune: bool
     exclude: tuple[str, ...]
     zip_encoding: str | None = None
     links: LinkPolicy = "auto"
-    #: The target holds no links, so those of the source are copied.
     copies_links: bool = False
-    #: If the source was a git commit: its id.
     source_commit: str | None = None
-    #: The source's empty directories.
     directories: tuple[str, ...] = field(default=(), repr=False)
-    #: The bit of each source file that has a mode.
     executable: Mapping[str, bool] = field(repr=False)
-    #: The bases that are executable.
     executable_bases: tuple[str, ...] = field(repr=False)
-    #: Where the bases came from. For the reviewer: any store with these bases will do.
     store: str
     git_commit: str | None = None
     skipped: tuple[str, ...] = ()
     unchanged: int = 0
-    #: The same for each further target. They share the digest, and all options but ``into``.
     joined: tuple[Plan, ...] = ()
 
     def to_json(self) -> str:
+        """The text that ``save`` writes."""
         return json.dumps(to_builtins(self), indent=2) + "\n"
 
     @classmethod
     def from_json(cls, data: str | bytes) -> Plan:
+        """Read a plan from its JSON. A damaged one raises ``InvalidInputError``."""
         return _parse(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
 
     def save(self, path: PathArg) -> None:
@@ -88,7 +101,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: PathArg) -> Plan:
-        """Blocks."""
+        """Read a plan from a file, as ``from_json`` does."""
         name, data = _file_name(path), bytearray()
         what = f"the plan {redact(name)!r}"
         try:

@@ -13,9 +13,16 @@ from saga_overlay._model.errors import InvalidInputError
 class StepContext:
     """The one argument of a step's callbacks.
 
-    ``key`` is the same in every callback of one run of a step, in any process. ``completed`` says
-    that the action is known to have returned ``result``; if it is false the action may have done
-    all, part or none of its work.
+    Attributes:
+        args: The step's arguments, as they come back from JSON, in a live run too.
+        key: An idempotency key. It is the same in every callback of one run of a step, in any
+            process.
+        transaction_id: The transaction that runs the step.
+        deps: What the step was registered with.
+        completed: The action is known to have returned. If this is false, it may have done all,
+            part or none of its work.
+        result: What the action returned, as it comes back from JSON.
+        recovering: The call is not part of the transaction's own run or rollback.
     """
 
     args: Any
@@ -30,10 +37,16 @@ class StepContext:
 @final
 @dataclass(frozen=True, slots=True)
 class Step:
-    """An action that is journaled by ``name``. Callbacks are async, or plain and run in a thread.
+    """An action outside the store, such as a database write, that is part of a transaction.
 
-    ``compensate`` undoes the action. It also runs if the action raised or was cut short, and may
-    run more than once. ``landed`` says whether the action of ``commit_with`` took effect.
+    Each callback takes a ``StepContext``. It is async, or plain and run in a thread.
+
+    Attributes:
+        name: Recovery finds the step by this name, so register it in each process.
+        action: Does the work. ``SystemExit`` in it acts as Ctrl-C does.
+        compensate: Undoes the action in a rollback. It also runs if the action raised or the
+            process died in it, and is tried up to three times, so make it idempotent.
+        landed: Says whether the action of ``commit_with`` took effect.
     """
 
     name: str

@@ -1,17 +1,17 @@
 """The contract between the engine and a storage.
 
-For an object store, implement :class:`Adapter` alone. The rest is for storage of another kind.
+For an object store, implement ``Adapter`` alone. The rest is for storage of another kind.
 
-A :class:`Backend` reads files and finds transactions. A :class:`Session` is one transaction's
+A ``Backend`` reads files and finds transactions. A ``Session`` is one transaction's
 private space: its claim, journal, decision and numbered *slots* for staged and displaced content.
 The engine decides what happens and in which order; a backend only carries it out.
 
-A path below :data:`PRIVATE` is a *private entry*, such as a part of a draft. It is read and changed
+A path below ``PRIVATE`` is a *private entry*, such as a part of a draft. It is read and changed
 like any other file, but no scan of the root shows it.
 
 Every method blocks, and is called from a worker thread. Methods take whole batches, so that a
 backend can overlap its I/O. A backend is called from many threads at once, a session from one at
-a time unless it overrides :meth:`Session.overlap`. A method may fail before or after it has taken
+a time unless it overrides ``Session.overlap``. A method may fail before or after it has taken
 effect; the engine copes with both.
 """
 

@@ -10,15 +10,18 @@ from saga_overlay.backend._objects import Attributes, Stat, Upload
 class Adapter(abc.ABC):
     """Makes single requests to one bucket. Pass an instance as a target.
 
-    Each method blocks, and is called from many threads at once. It sends its request once, and
-    never again by itself: the library does the retries. A failure is a :class:`RequestError`. Any
+    Each method blocks, and is called from many threads at once. It sends its request once, so
+    switch your client's retries off: the library does those. A failure is a ``RequestError``. Any
     other exception counts as a request without a reply, which may still take effect.
 
-    The storage must read and list what was just written, and write an object whole or not at all.
-    A probe finds out which conditions it enforces, and whether it keeps metadata.
+    The storage must read and list what was just written, and write an object whole or not at all. A
+    probe finds out which conditions it enforces, and whether it keeps metadata.
+
+    Attributes:
+        unique_versions: Set it to true if no two writes of a key ever get the same version. A hash
+            of the content can recur.
     """
 
-    #: True if no two writes of a key ever get the same version. A hash of the content can recur.
     unique_versions = False
 
     @property
@@ -32,7 +35,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def get(self, key: str, start: int, end: int) -> tuple[Stat, bytes] | None:
-        """A range of an object, cut off at its end, and what :meth:`head` says of that version."""
+        """A range of an object, cut off at its end, and what ``head`` says of that version."""
 
     @abc.abstractmethod
     def page(self, prefix: str, most: int, token: str | None) -> tuple[dict[str, Stat], str | None]:
@@ -45,13 +48,13 @@ class Adapter(abc.ABC):
     def put(self, key: str, data: bytes, attributes: Attributes, expect: str | None) -> str:
         """Write an object, and return its version.
 
-        ``expect`` is the version that the key must have, :data:`VACANT`, or ``None`` for no
-        condition. If it does not hold, raise :class:`RequestError` with the status :data:`UNMET`.
+        ``expect`` is the version that the key must have, ``VACANT``, or ``None`` for no
+        condition. If it does not hold, raise ``RequestError`` with the status ``UNMET``.
         """
 
     @abc.abstractmethod
     def delete(self, key: str, expect: str | None) -> None:
-        """Delete an object, under a condition as in :meth:`put`. A missing key is no error."""
+        """Delete an object, under a condition as in ``put``. A missing key is no error."""
 
     def copy(self, source: str, version: str, key: str, attributes: Attributes) -> bool:
         """Optional: copy that version on the server. If false, the bytes go through the client."""
@@ -62,4 +65,4 @@ class Adapter(abc.ABC):
         return None
 
     def abandon(self, key: str, token: str) -> None:  # noqa: B027
-        """With :meth:`start`: drop the parts of the upload with this token. It may be over."""
+        """With ``start``: drop the parts of the upload with this token. It may be over."""

@@ -30,7 +30,11 @@ class Attributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @final
 class Stat(Struct, frozen=True, kw_only=True, gc=False):
-    """An object. An adapter gives the fields from ``size`` to ``modified``, and leaves the rest."""
+    """An object. An adapter gives its ``size``, ``version`` and ``attributes``.
+
+    With ``modified`` too, ``Store.read(before=...)`` can vouch for a file that the history does not
+    know. The other fields are for the built-in drivers.
+    """
 
     kind: Kind = Kind.FILE
     size: int = 0
@@ -69,9 +73,9 @@ class RequestError(Exception):
 class Upload(abc.ABC):
     """A large object in the making. Nothing of it shows until it is completed."""
 
-    #: What :meth:`Adapter.abandon` needs, if the storage would keep the parts otherwise.
+    #: What ``Adapter.abandon`` needs, if the storage would keep the parts otherwise.
     token: str | None = None
-    #: How many bytes :meth:`borrow` has taken, and the size of each further part, if it matters.
+    #: How many bytes ``borrow`` has taken, and the size of each further part, if it matters.
     borrowed = 0
     part = 0
 
@@ -83,7 +87,7 @@ class Upload(abc.ABC):
         return None
 
     def gather(self) -> Sequence[Callable[[], None]]:
-        """Requests between the last part and :meth:`complete`. Called until it returns none."""
+        """Requests between the last part and ``complete``. Called until it returns none."""
         return ()
 
     @abc.abstractmethod

@@ -38,14 +38,26 @@ _T = TypeVar("_T")
 
 
 class SagaBackend(BackendProtocol):
-    """Each write, edit, delete or batch upload is one transaction, or a part of its turn's.
+    """A deepagents backend whose every write, edit, delete or batch upload is all or nothing.
 
-    It takes the options of ``open_store`` and of ``Store.run``, and opens the target at once. It is
-    safe to share between threads, event loops and forked processes. ``artifacts_root`` is where in
-    it deepagents keeps what it takes out of a conversation. ``grep`` passes over a file larger
-    than ``max_file_size_mb``, and says so; by default that is 10 in remote storage only. With
-    ``shell`` the agent can ``execute`` commands, which is no sandbox. They get few of this
-    process's variables, and those of ``shell_env``.
+    It opens the target at once. It is safe to share between threads, event loops and forked
+    processes, and blocking and async calls can be mixed. ``close``, ``aclose`` or the end of a
+    ``with`` block lets go of the storage. If the target is an open ``Store``, close the backend
+    first.
+
+    It takes the options of ``open_store``, and for each transaction those of ``Store.run``.
+    ``on_event`` runs on the library's own event loop. Links are followed unless you pass
+    ``follow_links=False``.
+
+    Args:
+        target: A path, a URL, a draft, or any other ``Target``.
+        artifacts_root: Where in this backend deepagents keeps what it takes out of a conversation,
+            or ``None``. Those files are committed at once, and never rolled back.
+        max_file_size_mb: ``grep`` passes over a larger file, and says so. The default is 10 in
+            remote storage, and no limit on disk. A number turns ripgrep off.
+        shell: Give the agent the tool ``execute``, which is no sandbox.
+        shell_env: Variables for its commands. Of this process's they get only ``PATH``, ``HOME``,
+            ``USER``, ``LANG``, ``LC_ALL``, ``TZ``, ``TMPDIR`` and ``VIRTUAL_ENV``.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ ANOTHER_WAY: Final = "this version of deepagents archives in another way; instal
 
 
 def format_section(messages: Sequence[AnyMessage]) -> str:
-    """What deepagents would append to an archive for these messages, for :func:`offload`."""
+    """What deepagents would append to an archive for these messages, for ``offload``."""
     # It needs no model for this, which its constructor would ask for.
     stock = SummarizationMiddleware.__new__(SummarizationMiddleware)
     stock._history_path_prefix = ""

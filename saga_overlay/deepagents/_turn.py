@@ -73,7 +73,7 @@ class Turn:
         return await acall(self._changes)
 
     def diff(self) -> str:
-        """The same, as a diff that ``git apply`` takes."""
+        """What it has changed and not committed, as a diff that ``git apply`` takes."""
         return call(self._diff)
 
     async def adiff(self) -> str:

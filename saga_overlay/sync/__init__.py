@@ -1,7 +1,17 @@
-"""The same calls, blocking.
+"""The calls of ``saga_overlay``, for blocking code.
 
-Each call runs the async one on an event loop in another thread, so there is only one engine.
+They are the same without ``await``, with ``close`` for ``aclose`` and plain iterables for async
+ones. Each runs the async call on an event loop in another thread, so there is only one engine.
 Ctrl-C cancels the call, waits for it to end, and is raised after that.
+
+- A store is safe to share between threads.
+- ``tx.open`` gives a seekable ``io.BufferedReader`` or ``io.BufferedWriter``, which pandas,
+  ``zipfile`` and ``io.TextIOWrapper`` take. A writer that seeks keeps its file in ``TMPDIR`` until
+  the block ends.
+- Steps and ``on_event`` run in other threads than the caller's. ``on_event`` and async steps run on
+  the store's own event loop, where a blocking call on that store raises ``InvalidInputError``.
+- A thread belongs to a savepoint only if it runs in a copy of the context, as by
+  ``contextvars.copy_context().run``.
 """
 
 from saga_overlay.sync._generated import (

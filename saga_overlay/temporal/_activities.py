@@ -83,8 +83,13 @@ class SagaActivities:
     ) -> _T:
         """In an activity: return ``await fn(tx)``, and add its changes to the draft, exactly once.
 
-        The result goes through JSON. If an earlier attempt has finished, ``fn`` is not called and
-        that attempt's result is returned. Several calls in one activity need a ``key`` each.
+        ``fn`` has the file calls, ``publish``, savepoints, and steps that have a compensation. If
+        it fails or its worker dies, its changes alone are undone. If another activity changes what
+        it has read, it is called again. Once it has finished its changes stay, and a later attempt
+        gets its recorded result, which must be JSON. Several calls in one activity need a ``key``
+        each.
+
+        It sends heartbeats, which repeat the details of your own latest one.
         """
         if not activity.in_activity():
             raise so.InvalidInputError("run() is for a Temporal activity; use a draft's run() here")

@@ -38,8 +38,17 @@ async def transaction(
 ) -> AsyncIterator[WorkflowTransaction]:
     """A block of a workflow that commits if it ends normally, and rolls back if it does not.
 
-    ``store`` is a name that the workers know. If no activity touches the transaction for ``ttl``
-    it may expire. ``activity_options``, such as ``task_queue``, are for the ready activities.
+    Args:
+        store: A name that the workers know.
+        ttl: How long it may be idle. After that, the next workflow that begins in the store rolls
+            it back. A ``run`` that lasts renews it within 10 seconds, and then four times in each
+            ``ttl``.
+        label: Names the commit in the history.
+        undoable: Put the commit in the history. An undo compensates no activity's step.
+        **activity_options: Options such as ``task_queue`` and ``retry_policy``, for the ready
+            activities. The defaults are a ``start_to_close_timeout`` of an hour and a
+            ``heartbeat_timeout`` of 30 seconds. The rollback is retried for as long as the store is
+            unreachable, whatever the policy.
     """
     if not isinstance(store, str) or "://" in store:
         raise _refusal("store must be the name that the workers have for it, not a URL")
@@ -87,15 +96,21 @@ class WorkflowTransaction:
 
     @property
     def committed(self) -> bool:
+        """Whether the transaction has committed."""
         return self._outcome == "committed"
 
     def on_rollback(self, activity: Any, /, *args: Any, **activity_options: Any) -> None:
-        """Run an activity of your own if the transaction rolls back. The latest runs first."""
+        """Run an activity of your own if the transaction rolls back.
+
+        The latest runs first. They run before the compensations of the activities' steps, or after
+        them if a commit has failed.
+        """
         options = {**self._calls.options, "heartbeat_timeout": None, **activity_options}
         start = functools.partial(workflow.start_activity, activity, args=args, **options)
         self._compensations.append(start)
 
     async def move(self, src: str, dst: str, *, overwrite: bool = False) -> None:
+        """As ``Transaction.move``, with each path a ``str``."""
         request = messages.Move(src=os.fspath(src), dst=os.fspath(dst), overwrite=overwrite)
         await self._calls.start(messages.MOVE, self._ref, request)
 
@@ -107,6 +122,7 @@ class WorkflowTransaction:
         recursive: bool = False,
         missing_ok: bool = False,
     ) -> None:
+        """As ``Transaction.delete``, with the path and the digest a ``str``."""
         request = messages.Delete(
             path=os.fspath(path), expect=expect, recursive=recursive, missing_ok=missing_ok
         )
@@ -122,7 +138,11 @@ class WorkflowTransaction:
         expect_digest: str | None = None,
         zip_encoding: str | None = None,
     ) -> str:
-        """``source`` is a URL, or a path that every worker has. Returns its digest."""
+        """As ``Transaction.apply_overlay``, from a URL or a path that every worker has.
+
+        A URL that shows a user, a password or a query is refused, since it would be in the
+        workflow's history.
+        """
         if not isinstance(source, str) or shown(source) != source:
             raise _refusal(
                 "the workflow's history would keep this source; give a path or a URL "
@@ -140,7 +160,11 @@ class WorkflowTransaction:
         return digest
 
     async def commit_with(self, step: so.Step | str, args: Any = None, /) -> Any:
-        """End on a step that the workers have registered. The files stay only if it landed."""
+        """End on a step that the workers have registered. The files stay only if it landed.
+
+        ``step`` may be its name. If a worker dies before the step has landed, it is run again.
+        After a retry the result is ``None``.
+        """
         name = step.name if isinstance(step, so.Step) else step
         return await self._commit(name, args)
 

@@ -25,7 +25,7 @@ _LEASE: Final = 0.25
 
 
 class AdapterConformance(Conformance):
-    """Subclass it as ``Test...``, and define :meth:`make_adapter`."""
+    """Subclass it as ``Test...``, and define ``make_adapter``."""
 
     def make_adapter(self, tmp_path: Path) -> Adapter:
         """An adapter for a bucket that the tests may fill. Each test uses a prefix of its own."""

@@ -38,7 +38,7 @@ _NAMES = [
 
 
 class Conformance:
-    """Subclass it as ``Test...``, and define :meth:`make_backend` or the fixture ``backend``.
+    """Subclass it as ``Test...``, and define ``make_backend`` or the fixture ``backend``.
 
     A test of a capability that the backend does not report is skipped.
     """

@@ -39,6 +39,16 @@ CONVERSIONS = {
     "Source": "admit_source({name})",
     "Data": "iterate({name})",
 }
+#: How a docstring is put for blocking code.
+REWORDED = {
+    r"await ": "",
+    r"([Aa])n(\s+)``async with``": r"\1\2``with``",
+    r"an(\s+)async(\s+)iterable": r"an\1iterable",
+    r"- A change that was never awaited.*\n": "",
+    r"the tasks of one event loop": "threads",
+    r"concurrent tasks": "several threads",
+    r"Tasks that are started inside": "Threads that copy its context",
+}
 HEADER = '''"""Generated from the async API by ``python -m tests.codegen.blocking``. Do not edit."""
 
 from __future__ import annotations
@@ -135,7 +145,8 @@ def twin(function, *, method):
 def docstring(node):
     if (text := ast.get_docstring(node)) is None:
         return []
-    text = text.replace("await ", "").replace("the tasks of one event loop", "threads")
+    for pattern, blocking in REWORDED.items():
+        text = re.sub(pattern, blocking, text)
     return ('"""' + text + "\n" * ("\n" in text) + '"""').split("\n")
 
 
