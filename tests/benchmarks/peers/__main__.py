@@ -94,13 +94,15 @@ def main():
                 progress("counted the flushes")
             except OSError as error:
                 parts.append(f"Flushes were not counted: {error}.")
-            parts += [tables.speed(kinds, times, rounds, flushed), tables.targets(times)]
+            parts.append(tables.speed(kinds, times, rounds, flushed))
         trials = faults.measure(kinds, folder / "faults", options.moments, options.seed)
         progress("gave the faults")
         results = "\n\n".join(parts + tables.survival(trials))
         report(options, results, times, flushed, trials)
+    targets = tables.targets(times) if times else ""  # They are no part of the page.
+    print(f"\n{targets}")
     progress("done")
-    return "MISSED" in results
+    return "MISSED" in targets
 
 
 if __name__ == "__main__":
