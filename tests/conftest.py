@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.services.proxy import Proxy
+from tests.support.examples import EXAMPLES
 from tests.support.faults import SystemCalls
 from tests.support.mounts import Mounts
 from tests.support.places import Place
@@ -68,6 +69,14 @@ def proxy(bucket):
 @pytest.fixture
 def calls(monkeypatch):
     return SystemCalls(monkeypatch)
+
+
+@pytest.fixture
+def examples(request):
+    """Those of the manual that this test is named for, in tests/support/examples.py."""
+    found = [each for each in EXAMPLES if f"tests/{each.run_by}" == request.node.nodeid]
+    assert found
+    return found
 
 
 @pytest.fixture

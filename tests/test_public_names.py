@@ -27,7 +27,30 @@ def code_in_the_user_docs():
     pages = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
     text = "\n".join(page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS)
     examples = [example.read_text() for example in PROJECT.glob("docs/examples/*.py")]
-    return "\n".join([*re.findall("```.*?```|`.*?`", text, re.S), *examples])
+    code = re.findall("```.*?```|`.*?`", text, re.S)
+    listed = re.findall(r"(?m)^::: (.*)\n(?:.*members: (false|\[.*\]))?", text)
+    return "\n".join([*code, *examples, *(w for entry in listed for w in in_the_reference(*entry))])
+
+
+def in_the_reference(path, only):
+    """The names, signatures and docstrings that the site shows for a ``:::`` line."""
+    thing = pkgutil.resolve_name(path)
+    yield path
+    parts = [thing]
+    if inspect.isclass(thing):
+        own = [base for base in thing.__mro__ if base.__module__.startswith("saga_overlay")]
+        names = {name for base in own for name in vars(base) if not name.startswith(("_", "test_"))}
+        names = set(re.findall(r"\w+", only)) & names if only else names
+        yield from names
+        parts += [getattr(thing, name) for name in names]
+        if "__init__" in vars(thing) and "Get one from" not in (thing.__doc__ or ""):
+            parts.append(thing.__init__)
+    for part in parts:
+        if inspect.isfunction(part):
+            yield from inspect.signature(part).parameters
+        if inspect.isfunction(part) or part is thing:
+            for found in re.findall(r"``(.*?)``|(?m:^ +(\w+)(?: \(.*\))?: )", part.__doc__ or ""):
+                yield "".join(found)
 
 
 CODE = code_in_the_user_docs()
