@@ -6,7 +6,6 @@ import functools
 import itertools
 import json
 import os
-import re
 import secrets
 import shutil
 import sqlite3
@@ -110,13 +109,13 @@ def test_the_job_killed_inside_its_database_write(disk, tmp_path, job, statement
 
 
 @pytest.mark.slow
-def test_the_workflow_as_the_guide_runs_it(tmp_path):
+def test_the_workflow_as_the_guide_runs_it(examples, tmp_path):
     """The tests' own server stands in for the one that the guide starts."""
-    guide = (EXAMPLES.parent / "pipelines.md").read_text()
+    guide = "".join(example.code for example in examples)
     guide = guide.replace("127.0.0.1:7233", service("temporal")["url"])
     worker, starter = (
-        [sys.executable, *words.split()]
-        for words in re.findall(r"(?m)^\$ python (\S+parquet_workflow.py [^&\n]*)", guide)
+        [sys.executable, *line.removeprefix("$ python ").removesuffix("&").split()]
+        for line in guide.splitlines()
     )
     # A queue of its own, or it would trade work with the next test when both run at once.
     program = shutil.copytree(EXAMPLES, tmp_path / "docs/examples") / "parquet_workflow.py"
@@ -142,11 +141,11 @@ def test_the_workflow_on_two_workers_and_a_bucket(bucket, tmp_path):
 
 
 @pytest.mark.campaign
-def test_the_cluster_example(tmp_path):
+def test_the_cluster_example(examples, tmp_path):
     pytest.importorskip("distributed", reason="install the extra test-libraries")
     import pyarrow.parquet as pq
 
-    [code] = re.findall("```py\n(.*?)```", (EXAMPLES.parent / "pipelines.md").read_text(), re.S)
-    (tmp_path / "job.py").write_text(code)
+    [example] = examples
+    (tmp_path / "job.py").write_text(example.code)
     subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True)
     assert pq.read_table(tmp_path / "lake/events").num_rows == 4 * 24 * 3600

@@ -59,10 +59,9 @@ def test_promote_serve_and_undo(request, tmp_path, repository, promote, where):
 
 
 @pytest.mark.slow
-def test_the_commands_of_the_guide_in_order(tmp_path, repository, environment):
+def test_the_commands_of_the_guide_in_order(examples, tmp_path, repository, environment):
     """A directory stands in for the bucket."""
-    guide = (EXAMPLES.parent / "skills.md").read_text()
-    script = re.sub(r"(?m)^\$ ", "", "".join(re.findall("```console\n(.*?)```", guide, re.S)))
+    script = re.sub(r"(?m)^\$ ", "", "".join(example.code for example in examples))
     script = script.replace(" --storage-option=profile=ci", "").replace("s3://bucket/", "")
     script = script.replace("--id ID", "--id $(saga-overlay history repo | head -c 24)")
     shutil.make_archive(tmp_path / "candidate", "zip", EXAMPLES / "skills")

@@ -1,27 +1,22 @@
 """The guide's examples, which build on each other, run in order."""
 
-import ast
-import asyncio
-import re
 from pathlib import Path
 
 from tests.deepagents.support import SKILL, Scripted, edit, use
+from tests.support.examples import run_python
 
-DOCS = Path(__file__).parents[2] / "docs"
 
-
-def examples(name, names):
-    """Runs each, and then yields the files."""
-    for code in re.findall("```py\n(.*?)```", (DOCS / name).read_text(), re.S):
-        code = code.replace('"s3://bucket/skills"', "bucket")
+def run_each(examples, names):
+    """Yields the files after each."""
+    for example in examples:
+        code = example.code.replace('"s3://bucket/skills"', "bucket")
         assert "://" not in code
-        if awaitable := eval(compile(code, "guide", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
-            asyncio.run(awaitable)
+        run_python(code, names)
         found = (path for path in Path("workspace").rglob("*.md"))
         yield {str(path.relative_to("workspace")): path.read_text() for path in found}
 
 
-def test_the_guide(bucket, tmp_path, monkeypatch, capsys):
+def test_the_guide(examples, bucket, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     bucket.fill({"review/SKILL.md": SKILL})
     prompts = []
@@ -35,17 +30,15 @@ def test_the_guide(bucket, tmp_path, monkeypatch, capsys):
             use("delete", file_path="/notes.md"),
         ],
     }
-    states = list(
-        examples("agents.md", {"model": Scripted(scripts=scripts), "bucket": bucket.target})
-    )
+    states = list(run_each(examples, {"model": Scripted(scripts=scripts), "bucket": bucket.target}))
     old, new = {"notes.md": "old"}, {"notes.md": "new"}
     assert states == [old, old, new, new, {"docs/notes.md": "new"}, old]
     assert "Reviews a diff with care" in prompts[0] and "+plan" in capsys.readouterr().out
 
 
-def test_the_reference(tmp_path, monkeypatch):
+def test_the_reference(examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    *_, files = examples("deepagents.md", names := {})
+    *_, files = run_each(examples, names := {})
     assert ">Earlier<" in files["conversation_history/7.md"]
     assert list(names["links"].values()) == ["thread 7"]
     assert names["memories"].download_files(["/index.md"])[0].content == b"people/ada.md\n"

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -177,10 +176,9 @@ def test_without_the_extra_it_says_what_to_install(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_guide_s_configuration(disk):
-    page = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
-    [text] = re.findall("```json\n(.*?)```", page, re.S)
-    [entry] = json.loads(text)["mcpServers"].values()
+def test_the_guide_s_configuration(examples, disk):
+    [example] = examples
+    [entry] = json.loads(example.code)["mcpServers"].values()
     program = Path(sys.executable).with_name(Path(entry["command"]).name)
     with Wire([program, *entry["args"][:-1], disk.root]) as server:
         server.call("write_file", path="a", content="text")

@@ -3,7 +3,6 @@ import json
 import os
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 
@@ -169,9 +168,8 @@ def test_a_damaged_plan_names_the_field(source, plan, tmp_path, damage, field):
     assert not (tmp_path / "target").exists()
 
 
-def test_the_manual_shows_a_plan_as_it_is_saved(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/overlays.md").read_text()
-    [shown] = re.findall("```json\n(.*?)```", manual, re.S)
+def test_the_manual_shows_a_plan_as_it_is_saved(examples, tmp_path):
+    [shown] = [example.code for example in examples]
     source = fill(tmp_path / "source", {"a.md": b"# Review\n"})
     plan = sync.plan_overlay(source, tmp_path / "agent", into="skills", prune=True)
     saved = dataclasses.replace(plan, store="/srv/agent").to_json()
