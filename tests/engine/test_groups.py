@@ -304,3 +304,15 @@ async def test_none_waits_for_a_large_commit():
         assert all(isinstance(commit, so.Commit) for commit in commits) and not task.done()
         go_on.set()
         await task
+
+
+@pytest.mark.asyncio
+async def test_one_that_replaces_a_file_shares_no_group_with_those_that_append_to_it():
+    def work(tx, number):
+        return tx.append("log", "+") if number % 3 else tx.write("log", f"<{number}>")
+
+    async with so.open_store(MemoryBackend()) as store:
+        await store.run(lambda tx: tx.write("log", "old"))
+        kinds = [commit.changes[0].kind for commit in await each(store, work)]
+        assert kinds == ["append" if number % 3 else "modify" for number in range(TASKS)]
+        assert (await store.read("log")).count(b"<") == 1
