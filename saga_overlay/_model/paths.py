@@ -105,6 +105,11 @@ def is_private(path: str) -> bool:
     return path.startswith(".saga/")
 
 
+def is_blob(path: str) -> bool:
+    """Whether it holds a draft's content. Its name is random, and it is written only once."""
+    return is_private(path) and path.rpartition("/")[0].endswith("/blobs")
+
+
 def is_private_entry(path: str) -> bool:
     """Whether a journal may name it, though it is in the state directory."""
     return re.fullmatch(rf"{re.escape(PRIVATE)}(/[a-z0-9][a-z0-9.-]*)*", path) is not None

@@ -20,6 +20,7 @@ from saga_overlay.backend._values import (
     Kind,
     Leftover,
     Operation,
+    Outlook,
     Tick,
     no_tick,
 )
@@ -147,6 +148,10 @@ class Readable(abc.ABC):
         """
         return self.inspect(paths, digest=True, tick=tick)
 
+    def leaves(self, paths: Collection[str]) -> dict[str, Entry]:
+        """As :meth:`inspect` without digests, but a directory may be taken for missing."""
+        return self.inspect(paths, digest=False)
+
     def one_look(self) -> contextlib.AbstractContextManager[object]:
         """Within it, what this thread is told of files may be as old as the block is."""
         return contextlib.nullcontext()
@@ -191,6 +196,13 @@ class Backend(Readable):
     @property
     @abc.abstractmethod
     def retention(self) -> Retention: ...
+
+    def look_ahead(self, outlook: Outlook) -> contextlib.AbstractContextManager[object]:
+        """Around preparing a batch, under its claims. What is told within may be as old as it is.
+
+        Where a look takes a round trip, a backend can make those of the outlook all at once.
+        """
+        return contextlib.nullcontext()
 
     def modified(self, path: str, displacer: Operation | None = None) -> int | None:
         """When a file was last changed or moved, in microseconds, if the storage tells.

@@ -193,6 +193,19 @@ class Staging(Struct, frozen=True, kw_only=True, gc=False):
         return mode | (mode & 0o444) >> 2 if self.executable else mode & ~0o111
 
 
+class Outlook(Struct, frozen=True, kw_only=True):
+    """What a batch is likely to look at. It is a hint, and may be wrong or incomplete."""
+
+    #: Paths whose content is needed, as that of a file which is about to be overwritten is.
+    replaced: Sequence[str] = ()
+    appended: Sequence[str] = ()
+    #: Paths to inspect, and paths to ask :meth:`Readable.leaves` about.
+    read: Sequence[str] = ()
+    leaves: Sequence[str] = ()
+    #: Texts that begin several of the paths to look at, all of which are likely to be missing.
+    stems: Sequence[str] = ()
+
+
 class Observation(Struct, frozen=True, kw_only=True):
     """What the storage shows of an operation now."""
 

@@ -15,8 +15,11 @@ from saga_overlay.backend import Backend, Session
 
 Hook: TypeAlias = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
 
-#: These always work, as they do for a process that has died. ``bases`` counts as ``inspect``.
-_UNHOOKED = {"close", "locate", "overlap", "grace", "detach", "diagnose", "one_look", "modified"}
+#: These always work, as they do for a process that has died.
+_UNHOOKED = {"close", "locate", "overlap", "grace", "detach", "diagnose", "modified"}
+_UNHOOKED |= {"one_look", "look_ahead"}
+#: These count as ``inspect``.
+_INSPECTIONS = {"bases", "leaves"}
 
 # A type checker cannot see that the decorator supplies the abstract methods.
 _Backend: Any = Backend
@@ -58,7 +61,7 @@ def _forwarding(contract: type) -> Callable[[type[Any]], type[Any]]:
             if backend.hook is None or name in _UNHOOKED:
                 result = proceed()
             else:
-                result = backend.hook("inspect" if name == "bases" else name, args, proceed)
+                result = backend.hook("inspect" if name in _INSPECTIONS else name, args, proceed)
             return _FaultySession(backend, result) if isinstance(result, Session) else result
 
         return call
