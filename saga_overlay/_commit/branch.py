@@ -6,6 +6,7 @@ for another transaction, so a whole commit fits in one thread hop.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import too_many_files
 from saga_overlay._commit.claims import Claims, busy
 from saga_overlay._commit.groups import Member, merge, size_if_small
+from saga_overlay._commit.outlooks import outlook_of
 from saga_overlay._commit.planner import Planner
 from saga_overlay._commit.rechecks import Rechecks
 from saga_overlay._commit.store_context import StoreContext
@@ -31,7 +33,16 @@ from saga_overlay._protocol.records import Batch, Claim, Detached, Record, Resum
 from saga_overlay._recovery import journals
 from saga_overlay._recovery.branch_resolver import BranchResolver, release
 from saga_overlay._recovery.recovering_base import RecoveringBase
-from saga_overlay.backend import MISSING, Entry, Journal, Operation, Session, Staging, Verdict
+from saga_overlay.backend import (
+    MISSING,
+    Entry,
+    Journal,
+    Operation,
+    Outlook,
+    Session,
+    Staging,
+    Verdict,
+)
 
 # Room for the backend's framing of a record, and at the end for the records of a rollback.
 _RECORD_OVERHEAD = 256
@@ -171,15 +182,16 @@ class Branch:
             self._monitor.check()
             self.changes.spelling.update(reads)
             everything |= self._read_rechecks.are_due(new=len(reads.recent), total=len(reads))
-            found = self._validate_private(everything=everything)
-            plan, obsolete = self._plan_files(everything=everything), list[str]()
-            if (private := self._private) is not None and private.staged:
-                plan += self._plan(private, found)
-                obsolete = private.staged.obsolete
-            if not plan:
-                return []
-            counter = self._monitor.counter(Phase.PREPARING, len(plan))
-            batch = self._session().prepare(plan, counter)
+            with self._look_ahead(everything=everything):
+                found = self._validate_private(everything=everything)
+                plan, obsolete = self._plan_files(everything=everything), list[str]()
+                if (private := self._private) is not None and private.staged:
+                    plan += self._plan(private, found)
+                    obsolete = private.staged.obsolete
+                if not plan:
+                    return []
+                counter = self._monitor.counter(Phase.PREPARING, len(plan))
+                batch = self._session().prepare(plan, counter)
             self.append(Batch(operations=batch, after=after_steps, obsolete=obsolete))
             return batch
 
@@ -282,6 +294,14 @@ class Branch:
         with self.lock:
             sources = {next(self._slots): source for source in entries.items()}
             return {sources[slot][0]: slot for slot in self._session().copy_to_slots(sources)}
+
+    def _look_ahead(self, *, everything: bool) -> contextlib.AbstractContextManager[object]:
+        if self.backend.local_root is not None:
+            return contextlib.nullcontext()
+        return self.backend.look_ahead(self._outlook(everything=everything))
+
+    def _outlook(self, *, everything: bool) -> Outlook:
+        return outlook_of(self.changes, self._private, everything=everything)
 
     def _validate(self, changes: ChangeSet, *, everything: bool) -> Validated:
         with self.backend.one_look():

@@ -6,9 +6,10 @@ import functools
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._commit.branch import Branch
+from saga_overlay._commit.outlooks import in_a_draft, outlook_of
 from saga_overlay._commit.planner import Planner
 from saga_overlay._commit.store_context import StoreContext
-from saga_overlay._commit.validation import validate
+from saga_overlay._commit.validation import Validated, validate
 from saga_overlay._model.paths import with_ancestors
 from saga_overlay._model.results import Change
 from saga_overlay._private import heads
@@ -19,7 +20,7 @@ from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.history import changes_of
 from saga_overlay._protocol.log import BranchLog
 from saga_overlay._recovery.recovering_base import RecoveringBase
-from saga_overlay.backend import Entry, Operation, Staging
+from saga_overlay.backend import MISSING, Entry, Operation, Outlook, Staging, is_blob
 
 
 class DraftBranch(Branch):
@@ -44,6 +45,10 @@ class DraftBranch(Branch):
         drafted, self._drafted = self._drafted, []
         return super().take_changes() or changes_of(drafted)
 
+    def _outlook(self, *, everything: bool) -> Outlook:
+        files = outlook_of(self.changes, everything=everything)
+        return in_a_draft(files, outlook_of(self._private, everything=everything), self._folder)
+
     def _plan_files(self, *, everything: bool) -> list[Staging]:
         changes, view, self._latest = self.changes, self._view, len(self._drafted)
         heads.check(self.backend, self._folder)
@@ -62,6 +67,11 @@ class DraftBranch(Branch):
                 self._drafted += [item.operation for item in plan]
         return []
 
+    def _plan(self, changes: ChangeSet, found: Validated) -> list[Staging]:
+        """A blob's name has only just been made up, so there is no base to look for."""
+        found.bases.update((name, MISSING) for name in changes.staged.files if is_blob(name))
+        return super()._plan(changes, found)
+
     def _published(self, batch: list[Operation]) -> None:
         super()._published([*batch, *self._drafted[self._latest :]])
 
@@ -74,4 +84,6 @@ class _DraftPlanner(Planner):
 
     def _look_above(self, directories: list[str]) -> dict[str, Entry]:
         """A directory that only the draft's files imply would take a listing to find."""
-        return dict(sorted(self.backend.parents(with_ancestors(directories) - {""}).items()))
+        paths = with_ancestors(directories) - {""}
+        # Of a directory that the draft does not make, it only matters that no file is in its place.
+        return dict(sorted(self.backend.parents(paths, leaves_only=not self._made).items()))

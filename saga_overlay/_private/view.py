@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 from collections import Counter
@@ -106,9 +107,13 @@ class DraftView(Readable):
         found, records = self._leaves(paths, lambda stored: self._store.bases(stored, tick))
         return self._with_directories(found, records)
 
-    def parents(self, paths: Collection[str]) -> dict[str, Entry]:
-        """Quicker than :meth:`inspect`, as it may take a directory for missing or the reverse."""
-        found, records = self._leaves(paths, lambda some: self._store.inspect(some, digest=False))
+    def parents(self, paths: Collection[str], *, leaves_only: bool) -> dict[str, Entry]:
+        """Quicker than :meth:`inspect`, as it may take a directory for missing or the reverse.
+
+        With ``leaves_only`` it may do so even for a directory that the draft has not changed.
+        """
+        inspect = functools.partial(self._store.inspect, digest=False)
+        found, records = self._leaves(paths, self._store.leaves if leaves_only else inspect)
         for path, record in records.items():
             if record.removes_directory and found.get(path, MISSING).kind is Kind.DIRECTORY:
                 found[path] = _DIRECTORY if record.is_there else MISSING

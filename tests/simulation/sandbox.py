@@ -9,7 +9,7 @@ from unittest import mock
 
 from saga_overlay._recovery import artifacts
 from saga_overlay.backend import Pools
-from saga_overlay_backends.fsspec import _backend, _judge, _reads
+from saga_overlay_backends.fsspec import _backend, _judge, _look_ahead, _reads
 from tests.simulation import standins
 from tests.simulation.bucket import LARGE
 from tests.simulation.kernel import World
@@ -30,8 +30,9 @@ def sandbox():
                 if (standin := _standin(name, value)) is not None:
                     patch(module, name, standin)
         # So that a file of a hundred bytes takes the path of one of many megabytes.
-        for module in (_backend, _judge, _reads):
+        for module in (_backend, _judge, _look_ahead, _reads):
             patch(module, "SMALL", LARGE)
+        patch(_look_ahead, "FIRST", LARGE // 8)
         patch(artifacts, "_local_path", _LocalArtifact)
         patch(artifacts, "_save_locally", lambda id, artifact: _LocalArtifact(id).save(artifact))
         patch(logger, "handlers", [_ToTrace(logging.WARNING)])

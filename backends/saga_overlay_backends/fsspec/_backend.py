@@ -25,6 +25,7 @@ from saga_overlay.backend import (
     NotFoundError,
     OpenOptions,
     Operation,
+    Outlook,
     Retention,
     SagaError,
     Session,
@@ -37,6 +38,7 @@ from saga_overlay_backends.fsspec._backups import is_unchanged, unpack
 from saga_overlay_backends.fsspec._capture import Capture
 from saga_overlay_backends.fsspec._lease import Lease
 from saga_overlay_backends.fsspec._life import Role
+from saga_overlay_backends.fsspec._look_ahead import look_ahead
 from saga_overlay_backends.fsspec._marks import marks
 from saga_overlay_backends.fsspec._memo import Memo, modified
 from saga_overlay_backends.fsspec._neighbours import Neighbourhood
@@ -44,6 +46,7 @@ from saga_overlay_backends.fsspec._reads import Reader, serialized
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 from saga_overlay_backends.fsspec._retention import RemoteRetention
 from saga_overlay_backends.fsspec._session import RemoteSession
+from saga_overlay_backends.fsspec._sightings import sighting
 from saga_overlay_backends.fsspec._state import ARTIFACTS, STORE_IDS, State, unguessable
 from saga_overlay_backends.fsspec._watch import Watch
 
@@ -102,6 +105,9 @@ class FsspecBackend(Backend):
         most = SMALL if self._remote.driver.versioned else math.inf
         return self._reader.inspect(paths, most, {}, serialized(tick))
 
+    def leaves(self, paths: Collection[str]) -> dict[str, Entry]:
+        return self._reader.leaves(paths)
+
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
         return self._reader.listings.scan(prefix, skip)
 
@@ -111,6 +117,15 @@ class FsspecBackend(Backend):
             yield
         for prefix, keys in listings.items():
             self._reader.index.retain(prefix, keys)
+
+    @contextlib.contextmanager
+    def look_ahead(self, outlook: Outlook) -> Iterator[None]:
+        if not self._remote.driver.versioned:  # Then nothing shows that a copy is current.
+            yield
+            return
+        with sighting(self._reader):
+            look_ahead(self._remote, self._reader, outlook)
+            yield
 
     def indexed(
         self, prefix: str, skip: Skip | None = None

@@ -22,6 +22,7 @@ from saga_overlay.backend import (
     Tick,
     UnsupportedError,
     changed_since_move,
+    is_blob,
     is_private,
     sample_of,
     waves,
@@ -41,6 +42,7 @@ from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
 from saga_overlay_backends.fsspec._entry_cache import EntryCache
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge
+from saga_overlay_backends.fsspec._listings import MANY, are_siblings
 from saga_overlay_backends.fsspec._memo import DIGEST, NONCE, Memo, Saved, nonce
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen, serialized
@@ -81,7 +83,7 @@ class Forward:
         saved = self._remote.each(lambda operation: self._save(operation, tick), leaving)
         self._leaving = {op.path: pair for op, pair in zip(leaving, saved, strict=True)}
         originals = [*{path for item in batch for path in item.copy_of}]
-        listed = self._judge.reader.listings.survey(originals)
+        listed = self._judge.reader.survey(originals)
         self._absent = {path for path, stat in listed.items() if stat is None}
         prepared = self._remote.each(lambda item: self._prepare(item, number, tick), batch)
         self.remember(prepared)
@@ -107,26 +109,27 @@ class Forward:
                     self._change_file(operation)
             finally:
                 self._judge.reader.forget(operation.path)
+            if operation.action is Action.DELETE:
+                self._judge.reader.index.forget(operation.path)
             tick()
 
         for wave in waves(batch):
             self._remote.each(publish, wave)
-        files = [op for op in batch if op.action not in (Action.MKDIR, Action.RMDIR)]
+        files = list(filter(_is_verified, batch))
         self._fresh = files[0] if len(files) == 1 else None
 
     def verify(self, operations: Sequence[Operation]) -> None:
         # The reply to a lone write has only just said what a check would.
         fresh, self._fresh = self._fresh, None
-        files = [
-            operation
-            for operation in operations
-            if operation.action not in (Action.MKDIR, Action.RMDIR) and operation is not fresh
-        ]
+        files = [op for op in operations if _is_verified(op) and op is not fresh]
         if fresh is not None:
             self._index(
                 fresh, Stat(size=fresh.after.size, version=self._judge.versions[fresh.slot])
             )
-        listed = self._judge.reader.listings.survey([operation.path for operation in files])
+        paths = [operation.path for operation in files]
+        # A listing of scattered files is likely to turn out too long, and to waste a round trip.
+        is_worth_it = len(paths) > 2 * MANY or are_siblings(paths)
+        listed = self._judge.reader.listings.survey(paths) if is_worth_it else {}
 
         def holds(operation: Operation) -> bool:
             path, judge = operation.path, self._judge
@@ -280,7 +283,7 @@ class Forward:
         )
 
     def _attributes_of(self, path: str) -> Attributes:
-        stat = self._remote.describe(path, self._remote.head(path))
+        stat = self._remote.describe(path, self._judge.reader.head(path))
         return (stat and stat.attributes) or PLAIN
 
     def _change_file(self, operation: Operation) -> None:
@@ -323,6 +326,11 @@ class Forward:
             remote.write(path, lambda: request() or "", lambda: None, fence=self._writer.fence)
         except UnmetError:
             raise ConflictError(ConflictReason.DRIFT, [path]) from None
+
+
+def _is_verified(operation: Operation) -> bool:
+    """No other writer knows a new blob's name, and whoever uses a blob checks it first."""
+    return operation.action not in (Action.MKDIR, Action.RMDIR) and not is_blob(operation.path)
 
 
 def _sample(*content: bytes | Extent | Stored) -> str:

@@ -68,6 +68,13 @@ class Index:
                     self._entries = {}
                 self._entries[path], self._unsaved = known, True
 
+    def size_of(self, path: str) -> int | None:
+        """That of whichever version it knows."""
+        return known.size if (known := self._entries.get(path)) else None
+
+    def forget(self, path: str) -> None:
+        self._entries.pop(path, None)
+
     def retain(self, prefix: str, keys: Collection[str]) -> None:
         """Forget the files that a listing of all that begins with some text does not show."""
         for path in [p for p in self._entries.copy() if p.startswith(prefix) and p not in keys]:

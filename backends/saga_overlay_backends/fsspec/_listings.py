@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os.path
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Final
 
@@ -25,13 +25,18 @@ from saga_overlay_backends.fsspec._remote import Remote
 #: From this many paths on, a listing is tried in place of a request for each.
 MANY: Final = 8
 #: How many listed keys cost about as much as one request.
-_KEYS_PER_REQUEST: Final = 8
+KEYS_PER_REQUEST: Final = 8
 #: A directory that is there only because keys begin with its name. It has no version.
 IMPLIED: Final = Stat(kind=Kind.DIRECTORY)
 
 #: The whole listings of the running look, by prefix.
 _look: ContextVar[tuple[Listings, dict[str, dict[str, Stat]]] | None]
 _look = ContextVar("look", default=None)
+
+
+def are_siblings(paths: Iterable[str]) -> bool:
+    """If so, one short listing is likely to show them all."""
+    return len({path.rpartition("/")[0] for path in paths}) == 1
 
 
 class Listings:
@@ -80,7 +85,7 @@ class Listings:
             if len(paths) < MANY:
                 return {}
             siblings = shallow and not any("/" in path[len(prefix) :] for path in paths)
-            most = len(paths) * _KEYS_PER_REQUEST * patience
+            most = len(paths) * KEYS_PER_REQUEST * patience
             keys, whole = self.some(prefix, most, one_level if siblings else None)
         if whole:
             implied = {parent for key in keys for parent in ancestors(key)}

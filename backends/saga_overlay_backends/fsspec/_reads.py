@@ -32,6 +32,7 @@ from saga_overlay_backends.fsspec._listings import IMPLIED, MANY, Listings
 from saga_overlay_backends.fsspec._ranges import FIRST, Ranges
 from saga_overlay_backends.fsspec._remote import SMALL, Remote
 from saga_overlay_backends.fsspec._retries import now
+from saga_overlay_backends.fsspec._sightings import sightings_of
 
 _CACHE_BYTES: Final = 32 << 20
 _ENTRY_BYTES: Final = 1024
@@ -68,7 +69,7 @@ class Reader:
         known: Mapping[str, Entry],
         tick: Tick,
     ) -> dict[str, Entry]:
-        listed = self.listings.survey(list(paths), shallow=hash_up_to < 0)
+        listed = self.survey(paths, shallow=hash_up_to < 0)
         versioned, few = self._remote.driver.versioned, len(paths) < MANY
         # A base is fetched for its backup anyway.
         indexed = versioned and hash_up_to == math.inf
@@ -83,7 +84,7 @@ class Reader:
                 familiar = old is not None and (old.sha256 or old.stat.size > hash_up_to)
                 familiar = familiar or (hint and hint.version) or (indexed and path in self.index)
                 if hash_up_to < 0 or (versioned and familiar):
-                    stat = self._remote.head(path)
+                    stat = self.head(path)
                 elif (seen := self.fetch(path, SMALL if indexed else hash_up_to)) is None:
                     return MISSING
                 elif seen.sha256 or not indexed:
@@ -113,21 +114,82 @@ class Reader:
                 or (is_private(path) and path.endswith(ENTRY_SUFFIX))
             ):
                 entry = file(path)
-            elif few and path not in self._cache:
+            elif few and path not in self._cache and not sightings_of(self).has_seen(path):
                 # Asking both at once costs a request and saves a round trip.
-                entry, below = self._remote.each(lambda ask: ask(path), [file, self._directory])
+                entry, below = self._remote.each(lambda ask: ask(path), [file, self.directory])
                 entry = below if entry.kind is Kind.MISSING else entry
             elif (entry := file(path)).kind is Kind.MISSING:
-                entry = self._directory(path)
+                entry = self.directory(path)
             tick()
             return entry
 
         return dict(zip(paths, self._remote.each(look, list(paths)), strict=True))
 
+    def leaves(self, paths: Collection[str]) -> dict[str, Entry]:
+        listed = self.survey(paths, shallow=True)
+
+        def look(path: str) -> Entry:
+            stat = listed[path] if path in listed else self.head(path)
+            return entry_of(stat and Seen(stat))
+
+        return dict(zip(paths, self._remote.each(look, list(paths)), strict=True))
+
+    def survey(self, paths: Collection[str], *, shallow: bool = False) -> dict[str, Stat | None]:
+        """What listings tell of those that the running look has not asked for."""
+        has_seen = sightings_of(self).has_seen
+        return self.listings.survey([path for path in paths if not has_seen(path)], shallow=shallow)
+
+    def head(self, key: str) -> Stat | None:
+        if not (sightings := sightings_of(self)).has_seen(key):
+            sightings.objects[key] = self._remote.head(key)
+        return sightings.objects.get(key)
+
+    def directory(self, path: str) -> Entry:
+        if (sightings := sightings_of(self)).rules_out(path):
+            return MISSING
+        if path not in sightings.directories:
+            keys, _ = self._remote.some(f"{path}/", 1)
+            sightings.directories[path] = entry_of(Seen(keys.get(path, IMPLIED)) if keys else None)
+        return sightings.directories[path]
+
+    def has_met(self, key: str) -> bool:
+        """Whether it was a file when this reader last looked."""
+        return key in self._cache or key in self.index
+
+    def glimpse(self, key: str, most: int) -> None:
+        """Look at an object, with its content if that is needed and likely to be small.
+
+        Of one that it has not met, it fetches no more than ``most`` bytes.
+        """
+        old = self._cache.get(key)
+        size = old.stat.size if old else self.index.size_of(key)
+        if (old and old.data is not None) or (size or 0) > SMALL:
+            self.head(key)
+        elif size is not None or most >= SMALL:
+            self.fetch(key, SMALL)
+        else:
+            stat, data = self._remote.get(key, 0, most) or (None, b"")
+            sightings_of(self).objects[key] = stat
+            if stat is not None and stat.size == len(data):
+                self._keep(key, Seen(stat, hashlib.sha256(data).hexdigest(), data))
+
     def fetch(
         self, key: str, hash_up_to: float = float("inf"), into: BinaryIO | None = None
     ) -> Seen | None:
-        """Read an object afresh. Its version, digest and content are all of one moment."""
+        """Read an object. Its version, digest and content are all of one moment."""
+        if (sightings := sightings_of(self)).has_seen(key):
+            if (stat := sightings.objects.get(key)) is None:
+                return None
+            known = self._note(key, stat)
+            if into is not None and known.data is not None:
+                into.write(known.data)
+            if known.data is not None or stat.size > max(hash_up_to, SMALL):
+                return known
+        seen = self._download(key, hash_up_to, into)
+        sightings.objects[key] = seen and seen.stat
+        return seen
+
+    def _download(self, key: str, hash_up_to: float, into: BinaryIO | None) -> Seen | None:
         for left in reversed(range(_DOWNLOAD_ATTEMPTS)):
             if (found := self._remote.get(key)) is None:
                 return None
@@ -204,7 +266,7 @@ class Reader:
             file.seek(0)
             return file
         file.close()
-        return (self._directory(path) if seen is None and self._flat else entry_of(seen)).kind
+        return (self.directory(path) if seen is None and self._flat else entry_of(seen)).kind
 
     def open_ranged(self, path: str) -> tuple[Entry, BinaryIO] | None:
         """Only a version that proves the content can stand in for its digest."""
@@ -218,7 +280,7 @@ class Reader:
         )
 
     def fetch_each(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
-        listed = self.listings.survey(list(paths))
+        listed = self.survey(paths)
 
         def fetch(path: str) -> str | None:
             with temporary_file(SMALL) as file:
@@ -252,10 +314,6 @@ class Reader:
         return (
             entry if features.atomic and not features.metadata else replace(entry, executable=bit)
         )
-
-    def _directory(self, path: str) -> Entry:
-        keys, _ = self._remote.some(f"{path}/", 1)
-        return entry_of(Seen(keys.get(path, IMPLIED)) if keys else None)
 
     def _note(self, key: str, stat: Stat) -> Seen:
         """Take in a look that fetched no content."""
