@@ -6,6 +6,7 @@ Exits 1 if a target is missed.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -19,6 +20,8 @@ from tests.services.proxy import Proxy, in_a_row
 from tests.support.storages import CONDITIONAL, Bucket
 
 LATENCY = 0.02
+#: Long enough for requests that are sent side by side to overlap, also on a busy machine.
+SLOW = 0.15
 FILES = 200
 ROUNDS = 3
 
@@ -67,20 +70,39 @@ def many_files(bucket, proxy, store):
     yield f"time, against fsspec's transaction ({fast:.2f} s, {slow:.2f} s)", fast / slow, 0.2
 
 
+CHANGES = {
+    "create": lambda tx, path: tx.write(path, b"new"),
+    "replace": lambda tx, path: tx.write(path, b"newer"),
+    "append to": lambda tx, path: tx.append(path, b"!"),
+    "read and replace": lambda tx, path: tx.write(path, tx.read(path) + b"?"),
+    "delete": lambda tx, path: tx.delete(path),
+}
+
+
 def one_file(bucket, proxy):
     def reopened(change):
         with bucket.open(proxy) as store:
-            commit(store, change)
+            commit(store, lambda tx: change(tx, "one/file"))
 
-    for what, change in {
-        "create": lambda tx: tx.write("one/file", b"new"),
-        "replace": lambda tx: tx.write("one/file", b"newer"),
-        "append to": lambda tx: tx.append("one/file", b"!"),
-        "read and replace": lambda tx: tx.write("one/file", tx.read("one/file") + b"?"),
-        "delete": lambda tx: tx.delete("one/file"),
-    }.items():
+    for what, change in CHANGES.items():
         log = measure(proxy, lambda: reopened(change))[1]  # noqa: B023
         yield f"round trips in a row to open the store and {what} one file", in_a_row(log), 10
+
+
+def on_an_open_store(proxy, store):
+    """A call that reads has made its own round trip before the commit begins."""
+    commit(store, lambda tx: tx.write("few/first", b""))
+    proxy.latency = SLOW
+    for count, (what, change) in itertools.product((1, 10), CHANGES.items()):
+        with store.transaction() as tx:
+            for number in range(count):
+                change(tx, f"few/{count}-{number}")
+            proxy.log.clear()
+        decision = next(request for request in proxy.log if "/verdicts/" in request.path)
+        decided = in_a_row(request for request in proxy.log if request.start <= decision.start)
+        what = f"round trips in a row to commit, on an open store: {what} {count}"
+        yield f"{what} ({decided} to the commit instant)", in_a_row(proxy.log), 6
+    proxy.latency = LATENCY
 
 
 def append(bucket, proxy, store):
@@ -110,6 +132,7 @@ def figures(server, mib):
         proxy.latency = LATENCY
         yield from many_files(bucket, proxy, store)
         yield from one_file(bucket, proxy)
+        yield from on_an_open_store(proxy, store)
         yield from append(bucket, proxy, store)
     command = [sys.executable, "-m", __spec__.name, "--child", f"--server={server}", f"--mib={mib}"]
     peak = float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
