@@ -71,7 +71,14 @@ class Application:
             r.makes_directory for r in [*records.values(), *self._parents] if r.makes_directory
         }
         with backend.one_look():
-            self._now = backend.bases(sorted(based), tick)
+            # A version can spare a download here. The backup takes one later, and that is enough.
+            known = (
+                {}
+                if backend.local_root
+                else {p: r.base for p, r in records.items() if r.base.sha256}
+            )
+            self._now = backend.inspect(known, digest=True, known=known, tick=tick) if known else {}
+            self._now |= backend.bases(sorted(based - known.keys()), tick)
             self._now |= backend.inspect(sorted(rest - based - {""}), digest=False, tick=tick)
         self._hash_where_needed()
         for path, record in records.items():

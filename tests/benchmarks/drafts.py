@@ -8,12 +8,15 @@ Exits 1 if a target is missed.
 
 import argparse
 import functools
+import itertools
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from saga_overlay import sync
@@ -21,7 +24,9 @@ from tests.benchmarks.local import MIB, own_peak_mib, verdict
 from tests.services.proxy import Proxy
 from tests.support.storages import CONDITIONAL, Bucket
 
-FILES = 1_000
+FILES, WORKERS = 1_000, 4
+#: One that is kept in its record, one that is a blob, and one that must stay on the server.
+SIZES = {"4 KiB": 4096, "100 KiB": 100 << 10, "1.1 MiB": MIB * 11 // 10}
 
 
 def seconds(work):
@@ -30,10 +35,14 @@ def seconds(work):
     return time.perf_counter() - start
 
 
+def name_of(number):
+    return f"d{number // 100}/f{number}"
+
+
 def write(target, count, size=4096):
     def work(tx):
         for number in range(count):
-            tx.write(f"d{number // 100}/f{number}", os.urandom(size))
+            tx.write(name_of(number), os.urandom(size))
 
     target.run(work)
     return target
@@ -77,42 +86,64 @@ def memory(folder, mib):
     print(own_peak_mib())
 
 
-def in_a_bucket(server):
-    def requests(work):
-        proxy.log.clear()
-        work()
-        return list(proxy.log)
+def draft_alone(ref, options, numbers, size):
+    """As an agent or a task of Dask does it: a transaction for each file."""
+    for number in numbers:
+        with sync.transaction(ref, storage_options=options) as tx:
+            tx.write(name_of(number), os.urandom(size))
 
-    bucket = Bucket(server)
-    with Proxy(bucket.port) as proxy, bucket.open(proxy) as store:
 
-        def commit():
-            """By another client, which has nothing of the draft in memory."""
-            write(store.draft("d"), FILES)
-            with bucket.open(proxy) as other:
-                return len(requests(other.draft("d").commit))
+def commits(bucket, proxy, pool, count, size, *, alone):
+    """The requests that commit new files, and then those that commit replaced ones."""
+    for _ in range(2):
+        with bucket.open() as store:
+            if alone:
+                shares = [range(worker, count, WORKERS) for worker in range(WORKERS)]
+                work = functools.partial(
+                    draft_alone, store.draft("d").ref, bucket.options, size=size
+                )
+                list(pool.map(work, shares))
+            else:
+                write(store.draft("d"), count, size)
+        with bucket.open(proxy) as other:  # It has nothing of the draft in memory.
+            draft = other.draft("d")
+            proxy.log.clear()
+            assert len(draft.commit().changes) == count
+        yield list(proxy.log)
+    bucket.fs.rm(bucket.path, recursive=True)
 
-        yield "requests a file to commit 1,000 new files", commit() / FILES, 2
-        # Whatever replaces a file also reads it, for its backup.
-        yield "requests a file to commit 1,000 replaced files", commit() / FILES, 2
-        log = requests(write(store.draft("d"), 8, 4 * MIB).commit)
-        passed = sum(request.sent + request.received for request in log) / (32 * MIB)
-        yield "share of 8 files of 4 MiB that passes through the client", passed, 0.05
-        yield from one_change(store, 15)
+
+def in_a_bucket(server, count):
+    bucket, spawn = Bucket(server), multiprocessing.get_context("spawn")
+    with Proxy(bucket.port) as proxy, ProcessPoolExecutor(WORKERS, spawn) as pool:
+        for (label, size), alone in itertools.product(SIZES.items(), (False, True)):
+            logs = commits(Bucket(server), proxy, pool, count, size, alone=alone)
+            for kind, log in zip(("new", "replaced"), logs, strict=True):
+                how = "one by one" if alone else "at once"
+                what = f"{count} {kind} files of {label}, drafted {how}"
+                yield f"requests a file: {what} ({len(log)})", len(log) / count, 2
+                if size > MIB:
+                    passed = sum(request.sent + request.received for request in log)
+                    yield "  share that passes through the client", passed / (count * size), 0.05
+        with bucket.open(proxy) as store:
+            yield from one_change(store, 15)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", type=Path, default=".", help="on the file system to measure")
     parser.add_argument("--server", choices=CONDITIONAL)
+    parser.add_argument("--files", type=int, default=FILES, help="in each draft in a bucket")
     parser.add_argument("--child", type=int, help=argparse.SUPPRESS)
     options, missed = parser.parse_args(), False
     if options.child:
         return memory(options.dir, options.child)
     with tempfile.TemporaryDirectory(dir=options.dir, prefix="benchmark-") as folder:
-        rows = in_a_bucket(options.server) if options.server else on_disk(Path(folder))
+        rows = (
+            in_a_bucket(options.server, options.files) if options.server else on_disk(Path(folder))
+        )
         for what, value, target in rows:
-            print(f"{what:<72}{value:>8.2f}  {verdict(value, target)}", flush=True)
+            print(f"{what:<80}{value:>8.2f}  {verdict(value, target)}", flush=True)
             missed |= value > target
     return missed
 

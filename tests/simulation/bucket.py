@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from saga_overlay.backend import UNMET, VACANT, RequestError, Stat
+from saga_overlay.backend import UNMET, VACANT, Attributes, RequestError, Stat
 
 #: Past this size a file is backed up by a copy, and appended to by an upload in parts.
 LARGE = 64
@@ -19,12 +19,15 @@ class Dialect:
     #: The most keys that one request deletes, and that one lists.
     deletable: int = 1
     page: int = 1000
+    #: What a copy with a condition does: "obeys", "inherits" its source's attributes as on
+    #: SeaweedFS, "ignores" the condition as on MinIO, or "" if there is no such request.
+    copies: str = ""
 
 
 DIALECTS = {
-    "s3": Dialect(hashes=True, deletable=1000),
-    "s3-short-pages": Dialect(hashes=True, deletable=1000, page=3),
-    "minio": Dialect(hashes=True, deletable=1000, conditional_delete=False),
+    "s3": Dialect(hashes=True, deletable=1000, copies="obeys"),
+    "s3-short-pages": Dialect(hashes=True, deletable=1000, page=3, copies="inherits"),
+    "minio": Dialect(hashes=True, deletable=1000, conditional_delete=False, copies="ignores"),
     "gcs": Dialect(hashes=False),
 }
 
@@ -87,7 +90,15 @@ class Bucket:
 
     def copy(self, source, version, key):
         self._require(source, version)
-        self.put(key, self.objects[source].data, self.objects[source].stat.attributes)
+        return self.put(key, self.objects[source].data, self.objects[source].stat.attributes)
+
+    def publish_copy(self, source, version, key, attributes, expect):
+        self._require(source, version)
+        data, stat, _ = self.objects[source]
+        if self.dialect.copies == "inherits":
+            metadata = stat.attributes.metadata | attributes.metadata
+            attributes = Attributes(headers=stat.attributes.headers, metadata=metadata)
+        return self.put(key, data, attributes, None if self.dialect.copies == "ignores" else expect)
 
     def start(self, attributes):
         self.uploads[token := f"upload-{next(self._numbers)}"] = attributes, {}

@@ -39,6 +39,8 @@ class SimulatedDriver(BucketDriver):
         super().__init__(SimpleNamespace(_saga_memory=memory), f"bucket/{root}")
         self.send, self.store = network.send, network.bucket
         self.deletable = self.store.dialect.deletable
+        self.copyable = 4 * LARGE if self.store.dialect.copies else 0
+        self._network = network
 
     def head(self, key):
         key = self.prefix + key
@@ -59,8 +61,13 @@ class SimulatedDriver(BucketDriver):
 
     def copy(self, source, stat, key, attributes):
         source, key = self.prefix + source, self.prefix + key
-        self.send("COPY", key, lambda: self.store.copy(source, stat.version, key))
-        return True
+        return self.send("COPY", key, lambda: self.store.copy(source, stat.version, key))
+
+    def publish_copy(self, source, stat, key, attributes, expect):
+        source, key = self.prefix + source, self.prefix + key
+        self._network.copies += "/.saga/" not in key
+        copy = self.store.publish_copy
+        return self.send("PUT", key, lambda: copy(source, stat.version, key, attributes, expect))
 
     def delete(self, key, expect):
         key = self.prefix + key

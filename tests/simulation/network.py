@@ -60,6 +60,8 @@ class Network:
         self.bucket = bucket
         self.lease = lease
         self.counts = Counter()
+        #: How many requests were to publish a file by a copy.
+        self.copies = 0
         self.on_cancel = lambda process: None
         self.on_fault = lambda: None
         self._latency = latency

@@ -7,9 +7,18 @@ from collections import OrderedDict
 from types import ModuleType
 from unittest import mock
 
+from saga_overlay._private import folding
 from saga_overlay._recovery import artifacts
 from saga_overlay.backend import Pools
-from saga_overlay_backends.fsspec import _backend, _judge, _look_ahead, _reads
+from saga_overlay_backends.fsspec import (
+    _backend,
+    _blobs,
+    _entry_cache,
+    _judge,
+    _listings,
+    _look_ahead,
+    _reads,
+)
 from tests.simulation import standins
 from tests.simulation.bucket import LARGE
 from tests.simulation.kernel import World
@@ -30,9 +39,15 @@ def sandbox():
                 if (standin := _standin(name, value)) is not None:
                     patch(module, name, standin)
         # So that a file of a hundred bytes takes the path of one of many megabytes.
-        for module in (_backend, _judge, _look_ahead, _reads):
+        for module in (_backend, _blobs, _judge, _look_ahead, _reads):
             patch(module, "SMALL", LARGE)
         patch(_look_ahead, "FIRST", LARGE // 8)
+        # So that drafts have blobs, and two small entries are worth a cache.
+        patch(folding, "INLINE_BYTES", LARGE // 8)
+        patch(_entry_cache, "_WORTH_IT", 1)
+        # So that a few paths are looked at by a listing.
+        for module in (_listings, _look_ahead):
+            patch(module, "MANY", 2)
         patch(artifacts, "_local_path", _LocalArtifact)
         patch(artifacts, "_save_locally", lambda id, artifact: _LocalArtifact(id).save(artifact))
         patch(logger, "handlers", [_ToTrace(logging.WARNING)])

@@ -179,7 +179,8 @@ class _Generator:
         self.serial += 1
         if self.chance(0.2):
             return b"same;"
-        return f"v{self.serial};".encode().ljust(LARGE + 8 if self.chance(0.15) else 0, b".")
+        is_large = self.chance(0.5 if self.theme == "drafts" else 0.15)
+        return f"v{self.serial};".encode().ljust(LARGE + 8 if is_large else 0, b".")
 
     def transaction(self, number):
         options = {"undoable": self.chance(0.15), "retries": self.pick({0: 4, 2: 1})}

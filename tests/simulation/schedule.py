@@ -84,6 +84,7 @@ def run(seed, scenario=None, *, tracing=False):
 def _count(scenario, network, ledger):
     counts = Counter({f"fault: {kind}": n for kind, n in network.counts.items()})
     counts["requests"] = counts.pop("fault: requests", 0)
+    counts["files published by a copy"] = network.copies
     counts.update([f"regime: {scenario.regime}", f"server: {scenario.dialect}"])
     counts.update(f"error: {type(error).__name__}" for error in ledger.errors)
     for attempt in ledger.attempts:

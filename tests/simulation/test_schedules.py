@@ -42,6 +42,7 @@ def test_the_promises_hold_in_the_first_schedules():
     assert status == 0, output
     reached = [f"fault: {kind}" for kind in KINDS] + [f"regime: {name}" for name in REGIMES]
     reached += ["recovered: committed", "recovered: rolled back", "recovered: versions kept"]
+    reached += ["files published by a copy"]
     reached += [
         f"transactions, {kind}: {outcome}"
         for kind in ("plain", "two stores", "resumed", "keyed", "in a draft", "out of a draft")

@@ -15,7 +15,7 @@ import msgspec
 from saga_overlay.backend import Attributes, Stat, Tick
 from saga_overlay_backends.fsspec._content import Content, Stored
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
-from saga_overlay_backends.fsspec._memo import Saved, modified
+from saga_overlay_backends.fsspec._memo import Saved, modified, private_like
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen
 from saga_overlay_backends.fsspec._remote import SMALL
@@ -61,11 +61,13 @@ class Backups:
             name = f"backup-{slot}.*"
             self.keys.append(key := self._state.hide(name))
             original = Stored(self._remote, path, stat)
-            if not self._writer.save(key, [original], private, tick):
+            if (version := self._writer.save(key, [original], private, tick)) is None:
                 sha256 = sha256 or original.sha256()  # Its version may change, so is no proof.
             if sha256 is None and self._remote.driver.versioned:
-                written = self._remote.head(key)
-                copy = written and (self._remote.location, written.version)
+                # The probe has seen that a reply tells the version that a look would.
+                if not (version and self._remote.features.copies):
+                    version = written.version if (written := self._remote.head(key)) else None
+                copy = None if version is None else (self._remote.location, version)
         else:
             member = tarfile.TarInfo(path)
             member.size, member.mode = len(data), attributes.mode or 0o644
@@ -155,12 +157,3 @@ def is_unchanged(state: State, saved: Saved, stat: Stat) -> bool:
 def _read(state: State, pack: str, start: int, size: int) -> bytes:
     found = state.remote.get(state.backup(pack), start, start + min(size, SMALL) + 1)
     return found[1][:size] if found else b""
-
-
-def private_like(attributes: Attributes) -> Attributes:
-    """A backup has all that decides who may read its original. The journal has the rest.
-
-    It is short-lived, and a cold storage class would be charged for months.
-    """
-    headers = {k: v for k, v in attributes.headers.items() if k.startswith(("encryption", "acl"))}
-    return Attributes(headers=headers, mode=attributes.mode, tags=attributes.tags)

@@ -23,9 +23,12 @@ class Cache:
     attributes: Attributes = PLAIN
 
     def keys(self) -> list[str]:
+        return self.among(self.sizes())
+
+    def sizes(self) -> dict[str, int]:
         with contextlib.suppress(RejectedError):
-            return self.among(self.remote.list(f"{self.stem}-"))
-        return []
+            return {key: stat.size for key, stat in self.remote.list(f"{self.stem}-").items()}
+        return {}
 
     def among(self, keys: Iterable[str]) -> list[str]:
         """Oldest first."""

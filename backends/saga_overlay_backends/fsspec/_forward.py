@@ -27,7 +27,7 @@ from saga_overlay.backend import (
     sample_of,
     waves,
 )
-from saga_overlay_backends.fsspec._backups import private_like
+from saga_overlay_backends.fsspec._blobs import DESCRIPTIVE
 from saga_overlay_backends.fsspec._content import (
     Content,
     Extent,
@@ -43,11 +43,12 @@ from saga_overlay_backends.fsspec._entry_cache import EntryCache
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._listings import MANY, are_siblings
-from saga_overlay_backends.fsspec._memo import DIGEST, NONCE, Memo, Saved, nonce
+from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved, nonce, private_like
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen, serialized
-from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
+from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
+from saga_overlay_backends.fsspec._sightings import sightings_of
 from saga_overlay_backends.fsspec._writer import Send, Writer
 
 
@@ -176,6 +177,10 @@ class Forward:
             if operation.before.kind is Kind.FILE:
                 base, saved = self._leaving.get(path) or self._save(operation, tick)
                 memo = Memo(batch=batch, base=saved)
+                if operation.before.executable is not None:
+                    # It may have gone by the version alone, which does not stand for the bit.
+                    before = replace(operation.before, executable=bit_of(base.stat))
+                    operation = replace(operation, before=before)
                 left = item.left and item.left.sample
                 if left and left != _sample(Stored(self._remote, path, base.stat)):
                     raise changed_since_move(path)
@@ -199,7 +204,9 @@ class Forward:
             if is_marked(attributes) != was_marked:
                 self._writer.outlast_tick()
             self._sends[operation.slot] = self._writer.stage(path, content, attributes, tick)
-            self.entries.note(operation, content, attributes)
+            self.entries.note(
+                operation, content, attributes, sightings_of(self._judge.reader).objects
+            )
             bit = bit_of(Stat(attributes=attributes)) if self._remote.features.metadata else None
             after = replace(operation.after, mode=attributes.mode, executable=bit)
             operation = replace(operation, after=after)
@@ -240,8 +247,7 @@ class Forward:
         elif base is not None:
             old = base.stat.attributes or PLAIN
         else:
-            kind, encoding = mimetypes.guess_type("file" + _suffixes(operation.path))
-            old = Attributes(headers={"content-type": kind} if kind and not encoding else {})
+            old = Attributes(headers=_guessed_type(operation.path))
         headers = dict(old.headers)
         # That of an append could be had only by a download.
         rewritten = operation.action is not Action.APPEND and operation.after.moved is None
@@ -256,16 +262,17 @@ class Forward:
         if self._remote.features.metadata:
             metadata = marked(metadata, item)
         exact = {EXACT: "yes"} if owners(old) and self._remote.driver.directories else {}
+        digest = operation.after.sha256 if is_blob(operation.path) else None
         return Attributes(
             headers=headers,
-            metadata=metadata | {NONCE: nonce(self._writer.state.id, batch)} | exact,
+            metadata=metadata | {NONCE: nonce(self._writer.state.id, batch, digest)} | exact,
             mode=old.mode if is_private(operation.path) else self._modes.of_file(item, old.mode),
             tags=old.tags,
         )
 
     def _attributes_of_copy(self, item: Staging) -> Attributes:
         """A private entry is as closed as the files whose content it holds, as a backup is."""
-        copies = []
+        copies, described = [], dict[str, str]()
         for path in item.copy_of:
             file = PLAIN if path in self._absent else self._attributes_of(path)
             if self._remote.driver.directories:
@@ -274,10 +281,15 @@ class Forward:
                 )
                 file = replace(file, mode=mode)
             copies.append(private_like(self._modes.of_copy(path, file)))
-        after = item.operation.after
+            described = described or {
+                n: text for n, text in file.headers.items() if n in DESCRIPTIVE
+            }
+        headers = {name: text for copy in copies for name, text in copy.headers.items()}
+        if self._remote.features.copies_inherit and is_blob(item.operation.path) and item.copy_of:
+            # The file will get the blob's headers, so the blob gets those that the file will want.
+            headers |= described or _guessed_type(item.copy_of[0])
         return Attributes(
-            metadata={DIGEST: after.sha256} if after.sha256 and after.size > SMALL else {},
-            headers={name: text for copy in copies for name, text in copy.headers.items()},
+            headers=headers,
             mode=min((copy.mode for copy in copies if copy.mode is not None), default=None),
             tags={name: text for copy in copies for name, text in copy.tags.items()},
         )
@@ -335,6 +347,11 @@ def _is_verified(operation: Operation) -> bool:
 
 def _sample(*content: bytes | Extent | Stored) -> str:
     return sample_of(size_of(content), functools.partial(cut, content))
+
+
+def _guessed_type(path: str) -> dict[str, str]:
+    kind, encoding = mimetypes.guess_type("file" + _suffixes(path))
+    return {"content-type": kind} if kind and not encoding else {}
 
 
 def _suffixes(path: str) -> str:

@@ -14,8 +14,6 @@ from saga_overlay_backends.fsspec._drivers.base import PLAIN
 
 #: The key of user metadata that says which operation wrote an object.
 NONCE: Final = "saganonce"
-#: The one that has the digest of a large private entry. Whoever else writes the object drops it.
-DIGEST: Final = "sagadigest"
 
 _FORMAT: Final = 2
 _Count = Annotated[int, Meta(ge=0)]
@@ -64,15 +62,18 @@ class Memo(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return memo
 
 
-def nonce(id: str, batch: int) -> str:
-    """A batch writes each key once, so this tells that write from every other."""
-    return f"{id}-{batch}"
+def nonce(id: str, batch: int, sha256: str | None = None) -> str:
+    """A batch writes each key once, so this tells that write from every other.
+
+    That of a blob ends in its digest, which whoever else writes the object drops.
+    """
+    return f"{id}-{batch}-{sha256}" if sha256 else f"{id}-{batch}"
 
 
 def batch_of(id: str, stat: Stat) -> int | None:
     """Which batch of a transaction wrote an object, if any did."""
     text = stat.attributes.metadata.get(NONCE, "") if stat.attributes else ""
-    writer, _, batch = text.partition("-")
+    writer, batch, *_ = f"{text}-".split("-")
     return int(batch) if writer == id and batch.isdecimal() else None
 
 
@@ -86,4 +87,13 @@ def modified(stat: Stat) -> int | None:
 
 def was_written_as(stat: Stat, entry: Entry) -> bool:
     metadata = {name.lower(): text for name, text in (stat.attributes or PLAIN).metadata.items()}
-    return (stat.size, metadata.get(DIGEST, "")) == (entry.size, entry.sha256)
+    return (stat.size, metadata.get(NONCE, "").split("-")[2:]) == (entry.size, [entry.sha256])
+
+
+def private_like(attributes: Attributes) -> Attributes:
+    """A backup has all that decides who may read its original. The journal has the rest.
+
+    It is short-lived, and a cold storage class would be charged for months.
+    """
+    headers = {k: v for k, v in attributes.headers.items() if k.startswith(("encryption", "acl"))}
+    return Attributes(headers=headers, mode=attributes.mode, tags=attributes.tags)

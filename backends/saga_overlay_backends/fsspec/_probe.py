@@ -14,9 +14,11 @@ from msgspec import Struct
 
 from saga_overlay.backend import (
     STATE_DIRECTORY,
+    UNMET,
     VACANT,
     Attributes,
     InvalidInputError,
+    RequestError,
     SagaError,
     Stat,
     StorageError,
@@ -114,6 +116,7 @@ class _Probe:
                     self._try_writes,
                     self._try_deletes,
                     self._try_uploads,
+                    self._try_copies,
                     self._try_names,
                     self._explore,
                 )
@@ -131,6 +134,8 @@ class _Probe:
             deletes=found("delete", False),
             metadata=found("metadata", False),
             joins=found("join", False),
+            copies=found("copy", False),
+            copies_inherit=found("copies inherit", False),
             atomic=found("rename", self._driver.versioned),
             backslashes=found("backslash", True),
             refused=tuple(sorted(self._refused)),
@@ -221,6 +226,41 @@ class _Probe:
             upload(None, borrow)
             joined = (self._remote.get(key) or [None, None])[1] == data
         self._record("join", joined, "It cannot make a stored object a part of a new one.")
+
+    def _try_copies(self) -> None:
+        """Each copy is sent once, and any doubt counts against it: that only costs requests."""
+        remote, driver = self._remote, self._driver
+        if not driver.copyable:
+            return
+        source, key, data = (
+            self._stem + "source",
+            self._stem + "copy",
+            secrets.token_hex(8).encode(),
+        )
+        old = Attributes(headers={"content-type": "text/css"}, metadata={NONCE: "old", "old": "1"})
+        new = Attributes(headers={"content-type": "text/csv"}, metadata={NONCE: "probe"})
+        version = self._write(source, data, lambda: driver.put(source, data, old, None, self._stem))
+        latest = self.put(key, None)
+
+        def copy(of: str, expect: str) -> str | None:
+            try:
+                return driver.publish_copy(
+                    source, Stat(size=len(data), version=of), key, new, expect
+                )
+            except RequestError as error:
+                if error.status != UNMET:
+                    raise
+                return None
+
+        with contextlib.suppress(RequestError):
+            unmet = [(version, VACANT), (version, version), (latest, latest)]
+            if all(copy(*pair) is None for pair in unmet) and (copied := copy(version, latest)):
+                stat = remote.head(key) or Stat()
+                has = stat.attributes or old
+                self._found["copy"] = (stat.version, has.metadata.get(NONCE)) == (copied, "probe")
+                self._found["copies inherit"] = (
+                    "old" in has.metadata or has.headers.get("content-type") != "text/csv"
+                )
 
     def _try_names(self) -> None:
         key = f"{self._stem}back\\slash"

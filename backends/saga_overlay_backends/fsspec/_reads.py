@@ -26,7 +26,7 @@ from saga_overlay.backend import (
     temporary_file,
 )
 from saga_overlay_backends.fsspec._content import Stored
-from saga_overlay_backends.fsspec._entry_cache import cached_entries
+from saga_overlay_backends.fsspec._entry_cache import CachedEntries
 from saga_overlay_backends.fsspec._index import Index
 from saga_overlay_backends.fsspec._listings import IMPLIED, MANY, Listings
 from saga_overlay_backends.fsspec._ranges import FIRST, Ranges
@@ -58,6 +58,7 @@ class Reader:
         self._flat = not remote.driver.directories
         self.listings = Listings(remote)
         self.index = Index(remote)
+        self.entries = CachedEntries(remote)
         self._cache: OrderedDict[str, Seen] = OrderedDict()
         self._cached_bytes = 0
         self._lock = threading.Lock()
@@ -291,7 +292,7 @@ class Reader:
             return seen.stat.version if self._remote.driver.versioned else ""
 
         found = {}
-        for path, data in cached_entries(self._remote, listed):
+        for path, data in self.entries.among(listed):
             keep(path, io.BytesIO(data))
             found[path] = (listed[path] or IMPLIED).version
         wanted = [path for path in paths if listed.get(path, True) and path not in found]

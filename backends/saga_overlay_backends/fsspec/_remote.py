@@ -49,6 +49,10 @@ class Features(Struct, frozen=True, kw_only=True):
     deletes: bool = False
     metadata: bool = False
     joins: bool = False
+    #: It enforces the conditions of a copy, on its source and on its target.
+    copies: bool = False
+    #: Such a copy keeps its source's headers and metadata, even if it is given others.
+    copies_inherit: bool = False
     atomic: bool = False
     backslashes: bool = True
     #: The conditions that it turns down, of create, swap and delete. The others are sent even if

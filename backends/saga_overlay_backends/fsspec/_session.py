@@ -26,13 +26,14 @@ from saga_overlay.backend import (
 )
 from saga_overlay_backends.fsspec._backups import Backups
 from saga_overlay_backends.fsspec._backward import Backward
-from saga_overlay_backends.fsspec._content import Spool, Stored
+from saga_overlay_backends.fsspec._blobs import borrow
+from saga_overlay_backends.fsspec._content import Spool
 from saga_overlay_backends.fsspec._forward import Forward
 from saga_overlay_backends.fsspec._judge import Judge
 from saga_overlay_backends.fsspec._lease import Lease, TakenOverError
 from saga_overlay_backends.fsspec._life import Change, Role, Stage, after
 from saga_overlay_backends.fsspec._marks import Marker
-from saga_overlay_backends.fsspec._memo import Memo, was_written_as
+from saga_overlay_backends.fsspec._memo import Memo
 from saga_overlay_backends.fsspec._reads import Reader
 from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
@@ -139,18 +140,10 @@ class RemoteSession(Session):
         return seen if seen.size > SMALL and seen.version and self._remote.features.joins else None
 
     def copy_to_slots(self, sources: Mapping[int, tuple[str, Entry]]) -> Collection[int]:
-        remote = self._remote
-        large = {slot: key for slot, (key, entry) in sources.items() if entry.size > SMALL}
-        if not (large and remote.features.joins):
-            return ()
-        stats = remote.each(remote.head, [*large.values()])
-        found = {
-            slot: Stored(remote, key, stat)
-            for (slot, key), stat in zip(large.items(), stats, strict=True)
-            if stat and stat.version and was_written_as(stat, sources[slot][1])
-        }
-        self._spool.borrowed |= found
-        return found.keys()
+        found = borrow(self._remote, self._reader, dict(sources.values()))
+        slots = {slot: found[key] for slot, (key, _) in sources.items() if key in found}
+        self._spool.borrowed |= slots
+        return slots.keys()
 
     def prepare(self, batch: Sequence[Staging], tick: Tick) -> list[Operation]:
         self._ensure()
@@ -383,10 +376,11 @@ class RemoteSession(Session):
         state, remote, lease = self._state, self._remote, self._lease
         keys = [*self._records, *self._backups.keys, *self._claims, *self._late_claims]
         keys += self._marker.stale
-        uploads = self._writer.started
+        uploads = [*self._writer.unfinished]
         if listing:
             data, others, artifacts = remote.each(state.keys, [DATA, OPEN, ARTIFACTS])
-            uploads = [*{*uploads, *state.uploads(data)}]
+            of_others = [key for key in data if key not in self._writer.upload_records]
+            uploads = [*{*uploads, *state.uploads(of_others)}]
             keys += [*data, *others, *artifacts]
         state.abandon(uploads)
         *earlier, own = lease.keys

@@ -22,6 +22,7 @@ from saga_overlay.backend import (
     Upload,
     no_tick,
 )
+from saga_overlay_backends.fsspec._blobs import source_of_copy
 from saga_overlay_backends.fsspec._content import Content, Stored, cut, size_of
 from saga_overlay_backends.fsspec._displaced import Displaced
 from saga_overlay_backends.fsspec._drivers import wire
@@ -36,6 +37,7 @@ from saga_overlay_backends.fsspec._retries import now
 from saga_overlay_backends.fsspec._state import State
 
 _MOST_PARTS: Final = 8000
+_FORBIDDEN: Final = (400, 403, 405, 501)
 
 #: The one request that makes a staged write visible. It takes the condition to send.
 Send: TypeAlias = Callable[[str | None], str]
@@ -50,8 +52,10 @@ class Writer:
         self.quiet_at = 0.0
         #: Only a listing can tell what it has left in the state directory.
         self.untidy = not self.remote.driver.versioned
-        #: The key and token of each upload that it began.
-        self.started: list[tuple[str, str]] = []
+        #: The key and token of each upload that it began, unless that is known to be complete.
+        self.unfinished: set[tuple[str, str]] = set()
+        #: The keys of the records that it has left of its uploads.
+        self.upload_records: set[str] = set()
         self.displaced = Displaced(state)
         #: When the storage's clock has moved on from all writes so far, once that is needed.
         self.ticked_at: float | None = None
@@ -78,6 +82,34 @@ class Writer:
         self, key: str, content: Content, attributes: Attributes, tick: Tick = no_tick
     ) -> Send:
         """Do all of a write that does not show."""
+        if (blob := source_of_copy(self.remote, content, attributes)) is None:
+            return self._stage_content(key, content, attributes, tick)
+        otherwise: Send | None = None
+
+        def copy(expect: str | None) -> str:
+            nonlocal otherwise
+            if otherwise is None:
+                try:
+                    # A few long copies at a time, so that each is over well within a lease.
+                    with self.remote.buffer(
+                        len(blob) if len(blob) > self.remote.driver.whole else 0
+                    ):
+                        return self.remote.driver.publish_copy(
+                            blob.key, blob.stat, key, attributes, expect
+                        )
+                except RequestError as error:
+                    # A bucket's policy can forbid a copy here that it allows where the probe ran.
+                    if error.transient or error.status not in _FORBIDDEN:
+                        raise
+                with wire.aside():
+                    otherwise = self._stage_content(key, content, attributes, tick)
+            return otherwise(expect)
+
+        return copy
+
+    def _stage_content(
+        self, key: str, content: Content, attributes: Attributes, tick: Tick
+    ) -> Send:
         remote, size = self.remote, size_of(content)
         if size <= remote.driver.whole and not self._is_joinable(content):
 
@@ -96,11 +128,13 @@ class Writer:
                 with wire.aside():
                     upload, spoiled = self._upload(key, content, attributes, tick), False
             try:
-                return upload.complete(expect)
+                version = upload.complete(expect)
             except RequestError as error:
                 # S3 wants a new upload after it has turned one down for a rival's request.
                 spoiled = error.status == 409 and upload.token is not None
                 raise
+            self.unfinished.discard((key, upload.token or ""))
+            return version
 
         return complete
 
@@ -164,26 +198,26 @@ class Writer:
 
     def save(
         self, key: str, content: Content, attributes: Attributes, tick: Tick = no_tick
-    ) -> bool:
+    ) -> str | None:
         """Write a private key. A whole object is copied on the server, if it can be.
 
-        Returns whether that is final. If not, a request that got no answer may yet arrive, and give
-        the same content another version.
+        Returns its version, or "" if no reply told that. ``None`` says that it is not final: a
+        request that got no answer may yet arrive, and give the same content another version.
         """
         remote, source = self.remote, content[0] if len(content) == 1 else None
         status = WriteStatus()
 
-        def copy(source: Stored) -> bool:
+        def copy(source: Stored) -> str | None:
             status.in_flight += 1
             copied = remote.driver.copy(source.key, source.stat, key, attributes)
             status.in_flight -= 1
             return copied
 
         try:
-            if isinstance(source, Stored) and remote.repeat(
-                "copy", source.key, functools.partial(copy, source)
-            ):
-                return not status.in_flight
+            if isinstance(source, Stored):
+                version = remote.repeat("copy", source.key, functools.partial(copy, source))
+                if version is not None:
+                    return None if status.in_flight else version
         except RejectedError as error:
             status.in_flight -= 1
             # A server that will not copy may still let the bytes through the client.
@@ -199,7 +233,7 @@ class Writer:
             remote.write(key, lambda: send(None), landed, write_status=status)
         except UnmetError:
             raise ConflictError(ConflictReason.DRIFT, [getattr(source, "key", key)]) from None
-        return not status.in_flight
+        return None if status.in_flight else ""
 
     def _is_joinable(self, content: Content) -> bool:
         first = content[0] if content else None
@@ -217,8 +251,8 @@ class Writer:
             "write", key, lambda: remote.driver.start(key, attributes, state.scratch)
         )
         if (token := upload.token) is not None:
-            self.started.append((key, token))
-            marker = state.data(f"upload-{secrets.token_hex(6)}")
+            self.unfinished.add((key, token))
+            self.upload_records.add(marker := state.data(f"upload-{secrets.token_hex(6)}"))
             state.put(marker, state.wrap(marker, msgspec.json.encode([key, token])))
 
         def deliver(request: Callable[[], None]) -> None:

@@ -50,9 +50,10 @@ class Adapted(BucketDriver):
     def delete(self, key: str, expect: str | None) -> None:
         _write(lambda: self._adapter.delete(self.prefix + key, expect))
 
-    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> bool:
+    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> str | None:
         source, key = self.prefix + source, self.prefix + key
-        return _request(lambda: self._adapter.copy(source, stat.version, key, attributes))
+        copied = _request(lambda: self._adapter.copy(source, stat.version, key, attributes))
+        return "" if copied else None
 
     def start(self, key: str, attributes: Attributes, scratch: str) -> Upload:
         if upload := _request(lambda: self._adapter.start(self.prefix + key, attributes)):

@@ -143,9 +143,9 @@ class Azure(BucketDriver):
             upload.id_length = len(ids[-1]) if ids else _ID_LENGTH
         return upload
 
-    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> bool:
+    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> str | None:
         if "encryption-scope" in attributes.headers:
-            return False  # This kind of copy would be under the container's key.
+            return None  # This kind of copy would be under the container's key.
         unchanged = {
             "source_etag": f'"{stat.version}"',
             "source_match_condition": MatchConditions.IfNotModified,
@@ -162,7 +162,7 @@ class Azure(BucketDriver):
                 state = (await blob.get_blob_properties(**self.options)).copy.status
             return bool(state == "success")
 
-        return self.call(key, copy)
+        return "" if self.call(key, copy) else None
 
     def delete(self, key: str, expect: str | None) -> None:
         self._unless_missing(

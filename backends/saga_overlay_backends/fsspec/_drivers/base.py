@@ -83,6 +83,8 @@ class Driver(abc.ABC):
     #: The least size that :meth:`Upload.borrow` takes, and the most that :meth:`delete_all` does.
     joinable = 1
     deletable = 1
+    #: The largest object for :meth:`publish_copy`, or 0 if the dialect has no such request.
+    copyable = 0
 
     def __init__(self, fs: Any, root: str) -> None:
         self._fs = fs
@@ -160,8 +162,17 @@ class Driver(abc.ABC):
         """Drop an upload's parts. It may be over already."""
 
     @abc.abstractmethod
-    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> bool:
-        """Copy on the server, to a private key: it need not be atomic. False if it cannot."""
+    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> str | None:
+        """Copy on the server, to a private key: it need not be atomic.
+
+        Returns the copy's version, "" if the reply does not tell it, or ``None`` if it cannot copy.
+        """
+
+    def publish_copy(
+        self, source: str, stat: Stat, key: str, attributes: Attributes, expect: str | None
+    ) -> str:
+        """As :meth:`put`, with the content of one version of an object of up to ``copyable``."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def delete(self, key: str, expect: str | None) -> None:

@@ -139,9 +139,8 @@ class GCS(BucketDriver):
     def start(self, key: str, attributes: Attributes, scratch: str) -> Upload:
         return _Composition(self, key, attributes, scratch)
 
-    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> bool:
-        self.rewrite(key, (source, stat.version), attributes, None)
-        return True
+    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> str | None:
+        return self.rewrite(key, (source, stat.version), attributes, None)
 
     def rewrite(
         self, key: str, source: tuple[str, str], attributes: Attributes, expect: str | None

@@ -135,14 +135,14 @@ class Generic(Driver):
     def start(self, key: str, attributes: Attributes, scratch: str) -> Upload:
         return _Stream(self, key, attributes, scratch + secrets.token_hex(16))
 
-    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> bool:
+    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> str | None:
         # One long call would keep a blocking client from renewing its lease.
         if self._fs.async_impl:
             with self.calling(), contextlib.suppress(NotImplementedError):
                 target = self.path(key)
                 self._with_parents(target, lambda: self._fs.cp_file(self.path(source), target))
-                return True
-        return False
+                return ""
+        return None
 
     def delete(self, key: str, expect: str | None) -> None:
         with self._changing(key), contextlib.suppress(*_GONE):

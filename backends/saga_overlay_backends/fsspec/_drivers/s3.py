@@ -69,6 +69,7 @@ class _WatchedSession(AIOHTTPSession):  # type: ignore[misc]
 class S3(BucketDriver):
     joinable = 5 << 20
     deletable = 1000
+    copyable = COPY
     tick = 1.25
     #: An object that this client has just written.
     _own_key = STATE_DIRECTORY
@@ -184,15 +185,33 @@ class S3(BucketDriver):
     def abandon(self, key: str, token: str) -> None:
         unless_missing(lambda: self.call("abort_multipart_upload", key, UploadId=token))
 
-    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> bool:
+    def copy(self, source: str, stat: Stat, key: str, attributes: Attributes) -> str | None:
         """Headers, metadata and tags come along by themselves."""
         if stat.size > COPY:
-            return False
+            return None
         given = self._arguments(attributes)
         guards = ("ACL", "Grant", "ServerSide", "SSE", "BucketKey")
         kept = {name: value for name, value in given.items() if name.startswith(guards)}
-        self.copying("copy_object", key, source, stat, **kept)
-        return True
+        return _version(self.copying("copy_object", key, source, stat, **kept))
+
+    def publish_copy(
+        self, source: str, stat: Stat, key: str, attributes: Attributes, expect: str | None
+    ) -> str:
+        def is_source_intact() -> bool:
+            with wire.aside():
+                return (now := self.head(source)) is not None and now.version == stat.version
+
+        return self.write(
+            "copy_object",
+            key,
+            expect,
+            blames_key=is_source_intact,
+            CopySource={"Bucket": self.bucket, "Key": self.prefix + source},
+            CopySourceIfMatch=f'"{stat.version}"',
+            MetadataDirective="REPLACE",
+            TaggingDirective="REPLACE",
+            **self._arguments(attributes),
+        )
 
     def delete(self, key: str, expect: str | None) -> None:
         unless_missing(lambda: self.call("delete_object", key, **_condition(expect)))
@@ -223,20 +242,29 @@ class S3(BucketDriver):
             raise RequestError(UNMET, "it changed while it was copied")
         return reply
 
-    def write(self, method: str, key: str, expect: str | None, **arguments: Any) -> str:
+    def write(
+        self,
+        method: str,
+        key: str,
+        expect: str | None,
+        *,
+        blames_key: Callable[[], bool] = lambda: True,
+        **arguments: Any,
+    ) -> str:
+        """``blames_key`` says whether a condition that has failed can only be ``expect``."""
         try:
             reply = self.call(method, key, **_condition(expect), **arguments)
         except RequestError as error:
             if expect is not None and str(error).startswith("404 NoSuchKey"):
                 raise RequestError(UNMET, str(error)) from None
-            if expect == VACANT and error.status == UNMET and self._clear(key):
+            if expect == VACANT and error.status == UNMET and blames_key() and self._clear(key):
                 raise RequestError(429, "an empty directory was in the way") from None
             raise
         if key.startswith(f"{STATE_DIRECTORY}/open/"):
             self._own_key = key
         if method == "put_object" and "ServerSideEncryption" not in arguments:
             self.memory[f"encrypts {self.bucket}"] = "ServerSideEncryption" in reply
-        return str(reply.get("ETag", "")).strip('"')
+        return _version(reply)
 
     def call(self, method: str, key: str | None, **arguments: Any) -> Any:
         if key is not None and "\\" in self.prefix + key and not self.backslashes:
@@ -352,7 +380,7 @@ class S3(BucketDriver):
         if not vars(client).get("_saga_ready"):
             # The first costs each write a round trip. The second refuses metadata that was read.
             client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
-            for operation in ("PutObject", "CreateMultipartUpload"):
+            for operation in ("PutObject", "CopyObject", "CreateMultipartUpload"):
                 client.meta.events.unregister(
                     f"before-parameter-build.s3.{operation}", handlers.validate_ascii_metadata
                 )
@@ -371,6 +399,10 @@ def _condition(expect: str | None) -> dict[str, str]:
     if expect is None:
         return {}
     return {"IfNoneMatch": "*"} if expect == VACANT else {"IfMatch": f'"{expect}"'}
+
+
+def _version(reply: Mapping[str, Any]) -> str:
+    return str(reply.get("CopyObjectResult", reply).get("ETag", "")).strip('"')
 
 
 def _is_hollow(reply: Mapping[str, Any]) -> bool:
