@@ -39,8 +39,10 @@ def _requests(remote: Remote, reader: Reader, outlook: Outlook) -> Iterator[Call
             sightings_of(reader).listed(prefix, keys)
 
     def unknown(*paths: str) -> list[str]:
-        return [path for path in paths if path and not (is_private(path) or reader.has_met(path))]
+        return [path for path in paths if not (is_private(path) or reader.has_met(path))]
 
+    # One listing is likely to validate more reads than these.
+    read = [path for path in outlook.read if path] if len(outlook.read) < MANY else []
     new = unknown(*outlook.replaced, *outlook.appended)
     parents = sorted({parent for path in new for parent in ancestors(path)} - {"", *outlook.leaves})
     for path in outlook.replaced:
@@ -48,12 +50,12 @@ def _requests(remote: Remote, reader: Reader, outlook: Outlook) -> Iterator[Call
     for path in outlook.appended:
         # The file may be large, and then none of it has to pass through the client.
         yield functools.partial(reader.glimpse, path, FIRST)
-    for path in dict.fromkeys([*filter(None, outlook.read), *outlook.leaves, *parents]):
+    for path in dict.fromkeys([*read, *outlook.leaves, *parents]):
         yield functools.partial(reader.head, path)
     for stem in outlook.stems:
         yield functools.partial(listing, stem, 1)
     if len(new) >= MANY and are_siblings(new):
         yield functools.partial(listing, os.path.commonprefix(new), len(new))  # noqa: RUF071
         new = []
-    for path in dict.fromkeys([*new, *parents, *unknown(*outlook.read)]):
+    for path in dict.fromkeys([*new, *parents, *unknown(*read)]):
         yield functools.partial(reader.directory, path)
