@@ -38,3 +38,12 @@ def test_a_draft_is_committed_from_the_copies_of_its_entries(bucket, proxy):
         store.draft("d", create=False).commit()
     assert not [r for r in proxy.log if "/paths/" in r.path.partition("?")[0]]
     assert bucket.files() == {name: name.encode() for name in "abcdefgh"}
+
+
+def test_a_drafts_blobs_are_copied_unread_by_the_notes_of_how_they_were_written(bucket, proxy):
+    sample = json.loads((Path(__file__).with_name("2") / "bucket_blobs.json").read_text())
+    bucket.fill({name: base64.b64decode(text) for name, text in sample["files"].items()})
+    with bucket.open(proxy) as store:
+        store.draft("d", create=False).commit()
+    assert not [r for r in proxy.log if "/blobs/" in r.path]
+    assert bucket.files() == {name: name.encode() for name in "abcdefgh"}
