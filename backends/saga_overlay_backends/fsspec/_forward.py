@@ -22,11 +22,12 @@ from saga_overlay.backend import (
     Tick,
     UnsupportedError,
     changed_since_move,
+    is_blob,
     is_private,
     sample_of,
     waves,
 )
-from saga_overlay_backends.fsspec._backups import private_like
+from saga_overlay_backends.fsspec._blobs import DESCRIPTIVE
 from saga_overlay_backends.fsspec._content import (
     Content,
     Extent,
@@ -41,11 +42,13 @@ from saga_overlay_backends.fsspec._drivers.generic import EXACT, owners
 from saga_overlay_backends.fsspec._entry_cache import EntryCache
 from saga_overlay_backends.fsspec._executables import bit_of, is_marked, marked
 from saga_overlay_backends.fsspec._judge import Judge
-from saga_overlay_backends.fsspec._memo import DIGEST, NONCE, Memo, Saved, nonce
+from saga_overlay_backends.fsspec._listings import MANY, are_siblings
+from saga_overlay_backends.fsspec._memo import NONCE, Memo, Saved, nonce, private_like
 from saga_overlay_backends.fsspec._modes import Modes
 from saga_overlay_backends.fsspec._reads import Seen, serialized
-from saga_overlay_backends.fsspec._remote import SMALL, UnmetError, WriteStatus
+from saga_overlay_backends.fsspec._remote import UnmetError, WriteStatus
 from saga_overlay_backends.fsspec._retries import now
+from saga_overlay_backends.fsspec._sightings import sightings_of
 from saga_overlay_backends.fsspec._writer import Send, Writer
 
 
@@ -81,7 +84,7 @@ class Forward:
         saved = self._remote.each(lambda operation: self._save(operation, tick), leaving)
         self._leaving = {op.path: pair for op, pair in zip(leaving, saved, strict=True)}
         originals = [*{path for item in batch for path in item.copy_of}]
-        listed = self._judge.reader.listings.survey(originals)
+        listed = self._judge.reader.survey(originals)
         self._absent = {path for path, stat in listed.items() if stat is None}
         prepared = self._remote.each(lambda item: self._prepare(item, number, tick), batch)
         self.remember(prepared)
@@ -107,26 +110,27 @@ class Forward:
                     self._change_file(operation)
             finally:
                 self._judge.reader.forget(operation.path)
+            if operation.action is Action.DELETE:
+                self._judge.reader.index.forget(operation.path)
             tick()
 
         for wave in waves(batch):
             self._remote.each(publish, wave)
-        files = [op for op in batch if op.action not in (Action.MKDIR, Action.RMDIR)]
+        files = list(filter(_is_verified, batch))
         self._fresh = files[0] if len(files) == 1 else None
 
     def verify(self, operations: Sequence[Operation]) -> None:
         # The reply to a lone write has only just said what a check would.
         fresh, self._fresh = self._fresh, None
-        files = [
-            operation
-            for operation in operations
-            if operation.action not in (Action.MKDIR, Action.RMDIR) and operation is not fresh
-        ]
+        files = [op for op in operations if _is_verified(op) and op is not fresh]
         if fresh is not None:
             self._index(
                 fresh, Stat(size=fresh.after.size, version=self._judge.versions[fresh.slot])
             )
-        listed = self._judge.reader.listings.survey([operation.path for operation in files])
+        paths = [operation.path for operation in files]
+        # A listing of scattered files is likely to turn out too long, and to waste a round trip.
+        is_worth_it = len(paths) > 2 * MANY or are_siblings(paths)
+        listed = self._judge.reader.listings.survey(paths) if is_worth_it else {}
 
         def holds(operation: Operation) -> bool:
             path, judge = operation.path, self._judge
@@ -173,6 +177,10 @@ class Forward:
             if operation.before.kind is Kind.FILE:
                 base, saved = self._leaving.get(path) or self._save(operation, tick)
                 memo = Memo(batch=batch, base=saved)
+                if operation.before.executable is not None:
+                    # It may have gone by the version alone, which does not stand for the bit.
+                    before = replace(operation.before, executable=bit_of(base.stat))
+                    operation = replace(operation, before=before)
                 left = item.left and item.left.sample
                 if left and left != _sample(Stored(self._remote, path, base.stat)):
                     raise changed_since_move(path)
@@ -196,7 +204,9 @@ class Forward:
             if is_marked(attributes) != was_marked:
                 self._writer.outlast_tick()
             self._sends[operation.slot] = self._writer.stage(path, content, attributes, tick)
-            self.entries.note(operation, content, attributes)
+            self.entries.note(
+                operation, content, attributes, sightings_of(self._judge.reader).objects
+            )
             bit = bit_of(Stat(attributes=attributes)) if self._remote.features.metadata else None
             after = replace(operation.after, mode=attributes.mode, executable=bit)
             operation = replace(operation, after=after)
@@ -237,8 +247,7 @@ class Forward:
         elif base is not None:
             old = base.stat.attributes or PLAIN
         else:
-            kind, encoding = mimetypes.guess_type("file" + _suffixes(operation.path))
-            old = Attributes(headers={"content-type": kind} if kind and not encoding else {})
+            old = Attributes(headers=_guessed_type(operation.path))
         headers = dict(old.headers)
         # That of an append could be had only by a download.
         rewritten = operation.action is not Action.APPEND and operation.after.moved is None
@@ -253,16 +262,17 @@ class Forward:
         if self._remote.features.metadata:
             metadata = marked(metadata, item)
         exact = {EXACT: "yes"} if owners(old) and self._remote.driver.directories else {}
+        digest = operation.after.sha256 if is_blob(operation.path) else None
         return Attributes(
             headers=headers,
-            metadata=metadata | {NONCE: nonce(self._writer.state.id, batch)} | exact,
+            metadata=metadata | {NONCE: nonce(self._writer.state.id, batch, digest)} | exact,
             mode=old.mode if is_private(operation.path) else self._modes.of_file(item, old.mode),
             tags=old.tags,
         )
 
     def _attributes_of_copy(self, item: Staging) -> Attributes:
         """A private entry is as closed as the files whose content it holds, as a backup is."""
-        copies = []
+        copies, described = [], dict[str, str]()
         for path in item.copy_of:
             file = PLAIN if path in self._absent else self._attributes_of(path)
             if self._remote.driver.directories:
@@ -271,16 +281,21 @@ class Forward:
                 )
                 file = replace(file, mode=mode)
             copies.append(private_like(self._modes.of_copy(path, file)))
-        after = item.operation.after
+            described = described or {
+                n: text for n, text in file.headers.items() if n in DESCRIPTIVE
+            }
+        headers = {name: text for copy in copies for name, text in copy.headers.items()}
+        if self._remote.features.copies_inherit and is_blob(item.operation.path) and item.copy_of:
+            # The file will get the blob's headers, so the blob gets those that the file will want.
+            headers |= described or _guessed_type(item.copy_of[0])
         return Attributes(
-            metadata={DIGEST: after.sha256} if after.sha256 and after.size > SMALL else {},
-            headers={name: text for copy in copies for name, text in copy.headers.items()},
+            headers=headers,
             mode=min((copy.mode for copy in copies if copy.mode is not None), default=None),
             tags={name: text for copy in copies for name, text in copy.tags.items()},
         )
 
     def _attributes_of(self, path: str) -> Attributes:
-        stat = self._remote.describe(path, self._remote.head(path))
+        stat = self._remote.describe(path, self._judge.reader.head(path))
         return (stat and stat.attributes) or PLAIN
 
     def _change_file(self, operation: Operation) -> None:
@@ -325,8 +340,18 @@ class Forward:
             raise ConflictError(ConflictReason.DRIFT, [path]) from None
 
 
+def _is_verified(operation: Operation) -> bool:
+    """No other writer knows a new blob's name, and whoever uses a blob checks it first."""
+    return operation.action not in (Action.MKDIR, Action.RMDIR) and not is_blob(operation.path)
+
+
 def _sample(*content: bytes | Extent | Stored) -> str:
     return sample_of(size_of(content), functools.partial(cut, content))
+
+
+def _guessed_type(path: str) -> dict[str, str]:
+    kind, encoding = mimetypes.guess_type("file" + _suffixes(path))
+    return {"content-type": kind} if kind and not encoding else {}
 
 
 def _suffixes(path: str) -> str:
