@@ -7,6 +7,7 @@ from collections import OrderedDict
 from types import ModuleType
 from unittest import mock
 
+import saga_overlay
 from saga_overlay._private import folding
 from saga_overlay._recovery import artifacts
 from saga_overlay.backend import Pools
@@ -29,6 +30,9 @@ _PACKAGES = ("saga_overlay._", "saga_overlay_backends.fsspec.")
 @contextlib.contextmanager
 def sandbox():
     logger = logging.getLogger("saga_overlay")
+    # A module that is first imported during a schedule would keep the real clock.
+    for name in saga_overlay.__all__:
+        getattr(saga_overlay, name)
     with contextlib.ExitStack() as stack:
 
         def patch(owner, name, value):
