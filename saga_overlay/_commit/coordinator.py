@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import anyio
+import anyio.lowlevel
 
 from saga_overlay._commit import groups, resuming
 from saga_overlay._commit.branch import Branch
@@ -279,6 +280,8 @@ class Coordinator:
         is_alone = not context.wait_queue and context.throttle.is_idle
         if is_alone or not is_plain or (member := self.lead.as_member()) is None:
             return False
+        # A group would be under way before a cancellation that is due had been noticed.
+        await anyio.lowlevel.checkpoint_if_cancelled()
         self._member = member
 
         def form_group() -> bool:
@@ -448,6 +451,20 @@ class Coordinator:
         for store in self._recoverers:
             await store.clear(self.id, [peer for peer in self._recoverers if peer is not store])
 
+    def _give_up_in_doubt(self, failure: Exception) -> None:
+        """Its resolver broke off. A member that went on alone could commit its changes twice."""
+        location = self.lead.backend.location
+        recovery = Recovery(
+            format=artifacts.FORMAT,
+            transaction_id=self.id,
+            transaction_state="in-doubt",
+            store=location,
+            command=artifacts.command([location], self.id),
+            failure=artifacts.describe(failure),
+        )
+        self._move(Move.GIVE_UP)
+        self.unresolved = _unresolved(recovery)
+
     def _end(self, move: Move) -> None:
         self._move(move)
         if self._state is State.COMMITTED:
@@ -492,9 +509,12 @@ class _Group:
             if is_dropped():
                 raise
             # Each member either gets this error from the coordinator, or meets its own alone.
-            with contextlib.suppress(RecoveryRequiredError):
+            try:
                 if not whole.has_ended:
                     await whole.resolve(error, Shield(error))
+            except Exception as failure:
+                if not whole.has_ended:
+                    whole._give_up_in_doubt(failure)
 
 
 def _keep_result(run: StepRun, value: object) -> str:

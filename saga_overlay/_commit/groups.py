@@ -20,6 +20,7 @@ from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.reads import agrees
 from saga_overlay._changes.staged import StagedFile
 from saga_overlay._commit.wait_queue import WaitQueue
+from saga_overlay._model.paths import with_ancestors
 from saga_overlay._model.results import Change
 from saga_overlay._protocol.claims import NOWHERE, Footprint
 from saga_overlay.backend import Entry
@@ -75,6 +76,9 @@ def size_if_small(*sets: ChangeSet | None) -> int | None:
         if len(staged) + len(reads) > _PATHS or reads.listings or changes.backend.fold:
             return None
         if staged.removed or staged.new_directories() or staged.obsolete or staged.left:
+            return None
+        # A command's changes can give a mode to a directory that only its files imply.
+        if any(staged.directory_mode(path) is not None for path in with_ancestors(staged.files)):
             return None
         for file in filter(None, staged.files.values()):
             parts = file.parts()
@@ -163,21 +167,23 @@ def shares(members: Sequence[Member[_G]], changes: Sequence[Change]) -> dict[str
         sharers = writers[change.path]
         tails = [_tail(member.changes.staged.files[change.path]) for member in sharers]
         for member, own in zip(sharers, _split(change, tails), strict=True):
-            found[member.id].append(own)
+            found[member.id] += own
     return found
 
 
-def _split(change: Change, tails: list[bytes]) -> Iterator[Change]:
+def _split(change: Change, tails: list[bytes]) -> Iterator[list[Change]]:
     if len(tails) == 1:
-        yield change
+        yield [change]
         return
     size = (change.size or 0) - sum(map(len, tails))
     for number, tail in enumerate(tails):
         size += len(tail)
         if not number and change.kind == "add":
-            yield replace(change, size=size, sha256=hashlib.sha256(tail).hexdigest())
+            yield [replace(change, size=size, sha256=hashlib.sha256(tail).hexdigest())]
+        elif tail:
+            yield [replace(change, kind="append", size=size, sha256=None, base_sha256=None)]
         else:
-            yield replace(change, kind="append", size=size, sha256=None, base_sha256=None)
+            yield []
 
 
 def _tail(file: StagedFile | None) -> bytes:

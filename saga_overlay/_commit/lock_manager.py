@@ -127,6 +127,8 @@ class LockManager:
                 self._move_up(anyio.current_time(), None)
                 return
             branch, obstacle = found
+            if self.is_group:  # To wait or to recover is for the one member that wants those files.
+                raise self._busy(obstacle, obstacle.id)
             # Each gets the whole timeout. The first ones may have held up the queue already.
             met = {id: met.get(id, began if met else since) for id in obstacle.crowd}
             slowest = min(met, key=met.__getitem__)

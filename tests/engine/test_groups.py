@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import threading
+import time
 
 import anyio
 import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
+from saga_overlay._commit import groups
 from saga_overlay._recovery import branch_resolver
 from saga_overlay.testing import Fault, FaultyBackend
 from saga_overlay_backends.memory import MemoryBackend
@@ -316,3 +319,108 @@ async def test_one_that_replaces_a_file_shares_no_group_with_those_that_append_t
         kinds = [commit.changes[0].kind for commit in await each(store, work)]
         assert kinds == ["append" if number % 3 else "modify" for number in range(TASKS)]
         assert (await store.read("log")).count(b"<") == 1
+
+
+@pytest.mark.asyncio
+async def test_a_directory_that_a_command_has_closed_stays_closed(disk):
+    def work(tx, number):
+        return tx.run_process(["sh", "-c", f"mkdir -m 700 {number}; echo secret > {number}/a"])
+
+    async with so.open_store(disk.root, durable=False) as store:
+        await each(store, work, 5)
+    assert [os.stat(f"{disk.root}/{number}").st_mode & 0o777 for number in range(5)] == [0o700] * 5
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("before", [b"old", None])
+async def test_an_append_of_nothing_reports_what_it_would_alone(before):
+    async def work(tx, number):
+        await tx.append("log", "x")
+        if number:  # The first commits alone.
+            await tx.append("other", "" if number % 2 else "x")
+
+    async with so.open_store(MemoryBackend({"other": before} if before else {})) as store:
+        commits = await each(store, work, 5)
+    kinds = [[change.kind for change in c.changes if change.path == "other"] for c in commits[1:]]
+    assert kinds == [[] if before else ["add"], ["append"], [], ["append"]]
+
+
+@pytest.mark.asyncio
+async def test_a_cancellation_in_the_instant_of_joining_comes_out(monkeypatch):
+    recruit, transactions = groups.recruit, {}
+
+    def cancelling(*args):
+        asyncio.get_running_loop().call_soon(transactions[4][1].cancel)
+        return recruit(*args)
+
+    async with so.open_store(memory := MemoryBackend()) as store:
+        monkeypatch.setattr(groups, "recruit", cancelling)
+        await each(store, note, transactions=transactions)
+    assert [number for number, (_, task) in transactions.items() if task.cancelled()] == [4]
+    assert noted(memory.files()) == [n for n, (tx, _) in sorted(transactions.items()) if tx.result]
+
+
+@pytest.mark.asyncio
+async def test_one_that_is_cancelled_before_its_commit_leads_no_group():
+    async def first():
+        await store.run(lambda tx: note(tx, 0))
+        # The others are still waiting, and the loop is about to be busy.
+        loop.call_soon(loop.call_soon, time.sleep, 0.05)
+        with anyio.CancelScope() as scope:
+            async with store.transaction() as tx:
+                await tx.write("cancelled", "x")
+                scope.cancel()
+
+    loop = asyncio.get_running_loop()
+    async with so.open_store(memory := MemoryBackend()) as store:
+        await asyncio.gather(first(), *(store.run(lambda tx, n=n: note(tx, n)) for n in (1, 2)))
+    assert noted(memory.files()) == [0, 1, 2]
+
+
+@pytest.mark.asyncio
+async def test_none_waits_for_the_recovery_of_another_members_file():
+    async def compensate(_):
+        await go_on.wait()
+
+    async def crash():
+        async with so.transaction(faulty, steps=[step]) as tx:
+            await tx.write("d/5", "dead")
+            await tx.step(step)
+            faulty.hook = lambda *_: fail()
+
+    go_on, memory = anyio.Event(), MemoryBackend()
+    faulty, step = FaultyBackend(memory), so.Step("slow", lambda _: None, compensate=compensate)
+    with pytest.raises(so.RecoveryRequiredError):
+        await crash()
+    async with so.open_store(memory, steps=[step]) as store:
+        work = asyncio.create_task(each(store, note))
+        with anyio.move_on_after(5):
+            while len(memory.files().get("log", b"")) < 5:
+                await anyio.sleep(0.005)
+        log = memory.files()["log"]
+        go_on.set()
+        await work
+    assert log == b"01234" and noted(memory.files()) == list(range(TASKS))
+
+
+@pytest.mark.asyncio
+async def test_none_commits_again_after_a_group_whose_resolver_broke(monkeypatch):
+    def hook(name, args, proceed):
+        result = proceed()
+        if name == "verify" and len(args[0]) > 3:
+            failing.append(True)
+        return fail() if failing and name == "decide" else result
+
+    def break_off(_):
+        failing.clear()
+        fail()
+
+    failing = []
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(branch_resolver.BranchResolver, "backups", break_off)
+    async with so.open_store(FaultyBackend(memory := MemoryBackend(), hook)) as store:
+        outcomes = await each(store, note)
+        report = await store.recover()
+    assert noted(memory.files()) == list(range(TASKS))
+    assert all(isinstance(found, so.InDoubtError) for found in outcomes[1:])
+    assert report.committed == (outcomes[1].recovery.transaction_id,)
