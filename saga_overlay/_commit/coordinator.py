@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import json
 import secrets
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 import anyio
 import anyio.lowlevel
 
-from saga_overlay._commit import groups, resuming
+from saga_overlay._commit import recruiting, resuming
 from saga_overlay._commit.branch import Branch
 from saga_overlay._commit.draft_branch import DraftBranch
-from saga_overlay._commit.groups import Member
+from saga_overlay._commit.groups import Group, Member
 from saga_overlay._commit.lock_manager import Blocked, LockManager, Wanted
 from saga_overlay._commit.notes import commit_of_branches, enlist, log_notes
 from saga_overlay._commit.store_context import StoreContext
@@ -31,7 +29,7 @@ from saga_overlay._model.errors import (
     RollbackError,
     TransactionClosedError,
 )
-from saga_overlay._model.results import Change, Commit, Failure, OnEvent, Phase, Recovery
+from saga_overlay._model.results import Commit, Failure, OnEvent, Phase, Recovery
 from saga_overlay._model.steps import Step, StepContext
 from saga_overlay._protocol import lifecycle
 from saga_overlay._protocol.lifecycle import Move, State
@@ -43,7 +41,7 @@ from saga_overlay._recovery.callbacks import to_json
 from saga_overlay._recovery.recoverer import Recoverer
 from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._recovery.resolver import Outcome, Resolver
-from saga_overlay._runtime.interrupts import Shield, io_regardless, is_dropped, spawn
+from saga_overlay._runtime.interrupts import Shield, io_regardless
 from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import Operation, Verdict
 
@@ -85,7 +83,7 @@ class Coordinator:
         #: That of the latest step or resolver.
         self._shield = Shield()
         #: Set while it waits to commit, if it is small enough for a group.
-        self._member: Member[_Group] | None = None
+        self._member: Member | None = None
 
     @property
     def state(self) -> State:
@@ -135,6 +133,15 @@ class Coordinator:
         self.close()
         if not await self._try_in_group():
             await self._commit_alone()
+
+    async def commit_for(self, members: Sequence[Member]) -> None:
+        """Take in the changes of a group's members, and make one attempt to commit them."""
+        self.close()
+        self.locks.skip_the_queue()
+        self.locks.is_group = True
+        for member in members:
+            self.lead.take_in(member)
+        await self._commit_alone()
 
     async def _commit_alone(self) -> None:
         if self._state is State.CLOSED:  # Or else it has sent its verdict, having found no group.
@@ -229,7 +236,7 @@ class Coordinator:
         """End the transaction from whatever state it is in, whatever interrupts that."""
         self.close(cause)
         self.monitor.stop()
-        if await self._follow_group(shield, call_off=True):
+        if await self._follow_group(call_off=True, shield=shield):
             return
         if self._state in (State.RESOLVING, State.CONFIRMING):
             # The task that began this was destroyed, and only the journal tells how far it got.
@@ -286,11 +293,12 @@ class Coordinator:
 
         def form_group() -> bool:
             if self.id in context.waiting:
-                members = groups.recruit(member, context.waiting, context.wait_queue)
+                members = recruiting.recruit(member, context.waiting, context.wait_queue)
                 for each in members:
                     del context.waiting[each.id]
                 if len(members) > 1:
-                    _Group(context, members)
+                    whole = Coordinator(context, wait_timeout=0, on_event=None)
+                    Group(whole, self.lead.backend.location, members)
             return member.group is not None
 
         context.waiting[self.id] = member
@@ -299,35 +307,31 @@ class Coordinator:
                 await self.locks.when_free({self.lead: member.footprint}, self.commit, form_group)
         finally:
             context.waiting.pop(self.id, None)
-        return await self._follow_group(Shield(on_interrupt=self._call_group_off), call_off=False)
+        return await self._follow_group(call_off=False)
 
-    async def _follow_group(self, shield: Shield, *, call_off: bool) -> bool:
+    async def _follow_group(self, *, call_off: bool, shield: Shield | None = None) -> bool:
         """Wait for its group, if it has one. True if it has committed with that."""
         if self._member is None or (group := self._member.group) is None:
             return False
         if call_off:
-            self._call_group_off()
+            group.call_off()
+        shield = shield or Shield(on_interrupt=group.call_off)
         await shield.wait(group.ended)
         # In a cycle with the group, all would wait for the garbage collector.
-        self._member.group, self._member, whole = None, None, group.coordinator
-        self.locks.end_group(committed=whole.result is not None)
-        if whole.unresolved is not None:
+        self._member.group, self._member = None, None
+        self.locks.end_group(committed=group.has_committed)
+        if group.unresolved is not None:
             self.locks.release()
             self._move(Move.GIVE_UP_WITH_GROUP)
-            self.unresolved = whole.unresolved
+            self.unresolved = group.unresolved
             raise self.unresolved
-        if whole.result is not None:
+        if group.has_committed:
             self.locks.release()
             self.lead.was_committed_as(group.shares[self.id])
             self._end(Move.COMMIT_WITH_GROUP)
-        if whole.result is not None or not call_off:
+        if group.has_committed or not call_off:
             shield.reraise()
-        return whole.result is not None
-
-    def _call_group_off(self) -> None:
-        """Before its verdict that rolls it back, and the others then commit alone."""
-        if self._member is not None and self._member.group is not None:
-            self._member.group.coordinator.monitor.stop()
+        return group.has_committed
 
     def _add_branch(self, context: StoreContext) -> Branch:
         store, peers = context.recoverer, self._recoverers
@@ -451,70 +455,11 @@ class Coordinator:
         for store in self._recoverers:
             await store.clear(self.id, [peer for peer in self._recoverers if peer is not store])
 
-    def _give_up_in_doubt(self, failure: Exception) -> None:
-        """Its resolver broke off. A member that went on alone could commit its changes twice."""
-        location = self.lead.backend.location
-        recovery = Recovery(
-            format=artifacts.FORMAT,
-            transaction_id=self.id,
-            transaction_state="in-doubt",
-            store=location,
-            command=artifacts.command([location], self.id),
-            failure=artifacts.describe(failure),
-        )
-        self._move(Move.GIVE_UP)
-        self.unresolved = _unresolved(recovery)
-
     def _end(self, move: Move) -> None:
         self._move(move)
         if self._state is State.COMMITTED:
             self.result = commit_of_branches(self.branches, self.label)
         self.monitor.emit(Phase.COMMITTED if self.result else Phase.ROLLED_BACK, commit=self.result)
-
-
-class _Group:
-    """It commits in a task of its own, so that it is no member's to cancel or to lose."""
-
-    def __init__(self, context: StoreContext, members: list[Member[_Group]]) -> None:
-        self.coordinator = Coordinator(context, wait_timeout=0, on_event=None)
-        self.ended = anyio.Event()
-        self._members = members
-        self._abandoning = threading.Lock()
-        for member in members:
-            member.group = self
-            member.waiting.cancel()
-        spawn(self._commit, self.ended.set)
-
-    @functools.cached_property
-    def shares(self) -> dict[str, list[Change]]:
-        assert self.coordinator.result is not None
-        return groups.shares(self._members, self.coordinator.result.changes)
-
-    def abandon(self, cause: BaseException) -> None:
-        with self._abandoning:
-            if not self.coordinator.has_ended:
-                self.coordinator.abandon(cause)
-
-    async def _commit(self) -> None:
-        whole = self.coordinator
-        whole.close()
-        whole.locks.skip_the_queue()
-        whole.locks.is_group = True
-        logger.debug("transaction %s is a group of %s", whole.id, [m.id for m in self._members])
-        try:
-            for member in self._members:
-                whole.lead.take_in(member)
-            await whole._commit_alone()
-        except BaseException as error:
-            if is_dropped():
-                raise
-            # Each member either gets this error from the coordinator, or meets its own alone.
-            try:
-                if not whole.has_ended:
-                    await whole.resolve(error, Shield(error))
-            except Exception as failure:
-                if not whole.has_ended:
-                    whole._give_up_in_doubt(failure)
 
 
 def _keep_result(run: StepRun, value: object) -> str:

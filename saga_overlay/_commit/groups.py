@@ -7,38 +7,34 @@ fails it has changed nothing, and each member goes on alone from where it stood 
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import itertools
+import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Final, Generic, TypeVar
+from typing import Final, Protocol
 
 import anyio
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.reads import agrees
 from saga_overlay._changes.staged import StagedFile
-from saga_overlay._commit.wait_queue import WaitQueue
+from saga_overlay._model.errors import InDoubtError, RecoveryRequiredError
 from saga_overlay._model.paths import with_ancestors
-from saga_overlay._model.results import Change
-from saga_overlay._protocol.claims import NOWHERE, Footprint
+from saga_overlay._model.results import Change, Commit, Recovery
+from saga_overlay._protocol.claims import Footprint
+from saga_overlay._recovery import artifacts
+from saga_overlay._runtime.interrupts import Shield, is_dropped, spawn
+from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import Entry
-
-_G = TypeVar("_G")
 
 #: A transaction is small if it has read and changed no more.
 _PATHS: Final = 32
 _BYTES: Final = 256 << 10
-#: How far down the queue a group looks.
-_REACH: Final = 256
-#: It too has to stay small, since all its members wake in one pass of the event loop.
-_MEMBERS: Final = 32
-_GROUP_BYTES: Final = 4 << 20
 
 
 @dataclass(eq=False)
-class Member(Generic[_G]):
+class Member:
     """A small transaction that waits to commit."""
 
     id: str
@@ -49,7 +45,7 @@ class Member(Generic[_G]):
     size: int
     #: It is cancelled when a group takes the transaction along.
     waiting: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    group: _G | None = None
+    group: Group | None = None
 
     def only_appends(self, path: str) -> bool:
         """Whether it appends there, and relies on nothing in the file."""
@@ -66,6 +62,88 @@ class Member(Generic[_G]):
         for changes in filter(None, (self.changes, self.private)):
             for path, entry in changes.reads.entries.items():
                 yield path, (entry, changes.reads.versions.get(path))
+
+
+class Whole(Protocol):
+    """The coordinator of the transaction that has all the members' changes."""
+
+    id: str
+    monitor: Monitor
+    result: Commit | None
+    unresolved: RecoveryRequiredError | None
+
+    @property
+    def has_ended(self) -> bool: ...
+
+    async def commit_for(self, members: Sequence[Member]) -> None: ...
+
+    async def resolve(self, cause: BaseException | None, shield: Shield) -> None: ...
+
+    def abandon(self, cause: BaseException) -> None: ...
+
+
+class Group:
+    """It commits in a task of its own, so that it is no member's to cancel or to lose."""
+
+    def __init__(self, whole: Whole, location: str, members: Sequence[Member]) -> None:
+        self.ended = anyio.Event()
+        #: If set, it may have committed, so no member may go on alone.
+        self.unresolved: RecoveryRequiredError | None = None
+        self._whole = whole
+        self._location = location
+        self._members = members
+        self._abandoning = threading.Lock()
+        for member in members:
+            member.group = self
+            member.waiting.cancel()
+        spawn(self._commit, self.ended.set)
+
+    @property
+    def has_committed(self) -> bool:
+        return self._whole.result is not None
+
+    @functools.cached_property
+    def shares(self) -> dict[str, list[Change]]:
+        """By id, what each member would have reported, had they committed one after another."""
+        assert self._whole.result is not None
+        return _shares(self._members, self._whole.result.changes)
+
+    def call_off(self) -> None:
+        """Before its verdict that rolls it back, and the others then commit alone."""
+        self._whole.monitor.stop()
+
+    def abandon(self, cause: BaseException) -> None:
+        with self._abandoning:
+            if not self._whole.has_ended:
+                self._whole.abandon(cause)
+
+    async def _commit(self) -> None:
+        whole = self._whole
+        logger.debug("transaction %s is a group of %s", whole.id, [m.id for m in self._members])
+        try:
+            await whole.commit_for(self._members)
+        except BaseException as error:
+            if is_dropped():
+                raise
+            # After a clean rollback the error is dropped: a member that caused it meets it alone.
+            try:
+                if not whole.has_ended:
+                    await whole.resolve(error, Shield(error))
+            except Exception as failure:
+                self.unresolved = whole.unresolved if whole.has_ended else self._in_doubt(failure)
+
+    def _in_doubt(self, failure: Exception) -> InDoubtError:
+        """Its resolver broke off, so only the journal tells how it has ended."""
+        id = self._whole.id
+        recovery = Recovery(
+            format=artifacts.FORMAT,
+            transaction_id=id,
+            transaction_state="in-doubt",
+            store=self._location,
+            command=artifacts.command([self._location], id),
+            failure=artifacts.describe(failure),
+        )
+        return InDoubtError(f"transaction {id} may or may not have committed", recovery)
 
 
 def size_if_small(*sets: ChangeSet | None) -> int | None:
@@ -88,62 +166,6 @@ def size_if_small(*sets: ChangeSet | None) -> int | None:
     return size if size <= _BYTES else None
 
 
-def recruit(
-    first: Member[_G], waiting: Mapping[str, Member[_G]], queue: WaitQueue
-) -> list[Member[_G]]:
-    """In the order of the queue. None overtakes a transaction that is in its way."""
-    group, passed = _Roster(first), list[Footprint]()
-    for place in itertools.islice(queue, _REACH) if len(waiting) > 1 else ():
-        if len(group.members) == _MEMBERS:
-            break
-        if place.id == first.id:
-            continue
-        if (
-            (next_one := waiting.get(place.id))
-            and not (place.may_meet and any(_contested(place.footprint, p) for p in passed))
-            and group.admits(next_one)
-        ):
-            group.add(next_one)
-        else:
-            passed.append(place.footprint)
-    return group.members
-
-
-class _Roster(Generic[_G]):
-    """The members so far, summed up so that a candidate need not be compared with each."""
-
-    def __init__(self, first: Member[_G]) -> None:
-        self.members: list[Member[_G]] = []
-        self._room = _GROUP_BYTES
-        self._footprint = NOWHERE
-        self._appended: set[str] = set()
-        self._seen: dict[str, tuple[Entry, str | None]] = {}
-        self.add(first)
-
-    def admits(self, member: Member[_G]) -> bool:
-        if member.size > self._room:
-            return False
-        for path in _contested(self._footprint, member.footprint):
-            if not (path in self._appended and member.only_appends(path)):
-                return False
-        # Where two have read a file, one of them may have seen an older version.
-        for path, (entry, version) in member.seen():
-            if (ours := self._seen.get(path)) and not (
-                agrees(ours[0], entry) and ours[1] == version
-            ):
-                return False
-        return True
-
-    def add(self, member: Member[_G]) -> None:
-        self.members.append(member)
-        self._room -= member.size
-        self._footprint |= member.footprint
-        self._appended.update(filter(member.only_appends, member.changes.staged.files))
-        for path, seen in member.seen():
-            if path not in self._seen or seen[0].sha256 is not None:
-                self._seen[path] = seen
-
-
 def merge(source: ChangeSet, into: ChangeSet) -> None:
     for path, entry in source.reads.entries.items():
         into.reads.saw(path, entry)
@@ -156,9 +178,8 @@ def merge(source: ChangeSet, into: ChangeSet) -> None:
             into.staged.put(path, file)
 
 
-def shares(members: Sequence[Member[_G]], changes: Sequence[Change]) -> dict[str, list[Change]]:
-    """What each member would have reported, had they committed one after another."""
-    writers = defaultdict[str, list[Member[_G]]](list)
+def _shares(members: Sequence[Member], changes: Sequence[Change]) -> dict[str, list[Change]]:
+    writers = defaultdict[str, list[Member]](list)
     for member in members:
         for path in member.changes.staged.files:
             writers[path].append(member)
@@ -188,7 +209,3 @@ def _split(change: Change, tails: list[bytes]) -> Iterator[list[Change]]:
 
 def _tail(file: StagedFile | None) -> bytes:
     return b"".join(part for part in (file.parts() if file else ()) if isinstance(part, bytes))
-
-
-def _contested(one: Footprint, other: Footprint) -> frozenset[str]:
-    return one.contested(other) if one.meets(other) else frozenset()

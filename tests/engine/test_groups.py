@@ -12,7 +12,7 @@ import pytest
 
 import saga_overlay as so
 from saga_overlay import sync
-from saga_overlay._commit import groups
+from saga_overlay._commit import recruiting
 from saga_overlay._recovery import branch_resolver
 from saga_overlay.testing import Fault, FaultyBackend
 from saga_overlay_backends.memory import MemoryBackend
@@ -347,14 +347,14 @@ async def test_an_append_of_nothing_reports_what_it_would_alone(before):
 
 @pytest.mark.asyncio
 async def test_a_cancellation_in_the_instant_of_joining_comes_out(monkeypatch):
-    recruit, transactions = groups.recruit, {}
+    recruit, transactions = recruiting.recruit, {}
 
     def cancelling(*args):
         asyncio.get_running_loop().call_soon(transactions[4][1].cancel)
         return recruit(*args)
 
     async with so.open_store(memory := MemoryBackend()) as store:
-        monkeypatch.setattr(groups, "recruit", cancelling)
+        monkeypatch.setattr(recruiting, "recruit", cancelling)
         await each(store, note, transactions=transactions)
     assert [number for number, (_, task) in transactions.items() if task.cancelled()] == [4]
     assert noted(memory.files()) == [n for n, (tx, _) in sorted(transactions.items()) if tx.result]
