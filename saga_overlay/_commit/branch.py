@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import too_many_files
@@ -99,7 +99,7 @@ class Branch:
             return paths
         return paths | self._private.footprint(everything=everything) | self.promised
 
-    def as_member(self) -> Member[Any] | None:
+    def as_member(self) -> Member | None:
         """If it is small, and has done nothing in the store yet."""
         if self.session is not None or self.undoes or self.context.draft or not self.changes.staged:
             return None
@@ -107,7 +107,7 @@ class Branch:
             return None
         return Member(self.id, self.changes, self._private, self.footprint(), size)
 
-    def take_in(self, member: Member[Any]) -> None:
+    def take_in(self, member: Member) -> None:
         """Make another transaction's changes, and what they rest on, its own."""
         merge(member.changes, self.changes)
         if member.private is not None:

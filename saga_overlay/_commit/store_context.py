@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 from saga_overlay._changes.base import Base
 from saga_overlay._commit.groups import Member
@@ -27,7 +26,7 @@ class StoreContext:
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
     throttle: Throttle = field(default_factory=Throttle)
     #: The small transactions in those two queues, by id. A group may take them along.
-    waiting: dict[str, Member[Any]] = field(default_factory=dict)
+    waiting: dict[str, Member] = field(default_factory=dict)
     snapshots: dict[str, Captured] = field(default_factory=dict)
 
     def renewed(self) -> StoreContext:
