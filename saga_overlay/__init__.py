@@ -50,6 +50,7 @@ from saga_overlay._model.results import (
     RecoveryReport,
 )
 from saga_overlay._model.steps import Step, StepContext
+from saga_overlay._runtime import exiting as _exiting  # noqa: F401 (it must not wait for the engine)
 
 if _typing.TYPE_CHECKING:
     from saga_overlay._api.draft import Draft
@@ -128,6 +129,8 @@ _DEFERRED = {
 if not _typing.TYPE_CHECKING:  # A type checker would take any name for one of these.
 
     def __getattr__(name: str) -> object:
+        if name == "backend":
+            return _importlib.import_module(f"{__name__}.{name}")
         for module, names in _DEFERRED.items():
             if name in names:
                 found = getattr(_importlib.import_module(f"{__name__}.{module}"), name)

@@ -19,3 +19,9 @@ atexit.register(lambda: asyncio.run(write()))
 def test_the_first_use_may_be_in_an_exit_handler(disk):
     result = subprocess.run([sys.executable, "-c", SCRIPT, disk.root], capture_output=True)
     assert (result.returncode, result.stderr, disk.files()) == (0, b"", {"a": b"new"})
+
+
+def test_the_contract_of_backends_comes_with_the_package():
+    code = "import saga_overlay; saga_overlay.backend.Backend"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
