@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import sys
@@ -11,7 +10,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator
 
 from saga_overlay._model.errors import redact
-from saga_overlay._runtime import interrupts
+from saga_overlay._runtime import exiting, interrupts
 from saga_overlay._runtime.monitor import logger
 
 _watched: weakref.WeakValueDictionary[int, Finalizer] = weakref.WeakValueDictionary()
@@ -96,7 +95,6 @@ def _logging_failure() -> Iterator[None]:
         pass  # An interruption comes out once the work is done, and there is nobody to tell.
 
 
-@atexit.register
 def _end_all() -> None:
     deadline = time.monotonic() + interrupts.PATIENCE
     # A list of references is made in one step, while daemon threads go on opening transactions.
@@ -107,4 +105,5 @@ def _end_all() -> None:
         time.sleep(0.002)
 
 
+exiting.handlers.append(_end_all)
 os.register_at_fork(after_in_child=_watched.clear)
