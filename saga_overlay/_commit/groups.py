@@ -186,25 +186,23 @@ def _shares(members: Sequence[Member], changes: Sequence[Change]) -> dict[str, l
     found: dict[str, list[Change]] = {member.id: [] for member in members}
     for change in changes:
         sharers = writers[change.path]
-        tails = [_tail(member.changes.staged.files[change.path]) for member in sharers]
-        for member, own in zip(sharers, _split(change, tails), strict=True):
-            found[member.id] += own
+        for member, own in _split(change, sharers) if sharers[1:] else [(sharers[0], change)]:
+            found[member.id].append(own)
     return found
 
 
-def _split(change: Change, tails: list[bytes]) -> Iterator[list[Change]]:
-    if len(tails) == 1:
-        yield [change]
-        return
+def _split(change: Change, appenders: list[Member]) -> Iterator[tuple[Member, Change]]:
+    """The digests of the versions between their appends are not known."""
+    tails = [_tail(member.changes.staged.files[change.path]) for member in appenders]
+    in_place = appenders[0].changes.backend.capabilities.native_append
     size = (change.size or 0) - sum(map(len, tails))
-    for number, tail in enumerate(tails):
+    own = replace(change, sha256=None)
+    for member, tail in zip(appenders, tails, strict=True):
         size += len(tail)
-        if not number and change.kind == "add":
-            yield [replace(change, size=size, sha256=hashlib.sha256(tail).hexdigest())]
-        elif tail:
-            yield [replace(change, kind="append", size=size, sha256=None, base_sha256=None)]
-        else:
-            yield []
+        if tail or own.kind != "append":
+            sha256 = hashlib.sha256(tail).hexdigest() if own.kind == "add" else None
+            yield member, replace(own, size=size, sha256=sha256)
+        own = replace(own, kind="append" if in_place else "modify", base_sha256=None)
 
 
 def _tail(file: StagedFile | None) -> bytes:

@@ -310,11 +310,11 @@ async def test_none_waits_for_a_large_commit():
 
 
 @pytest.mark.asyncio
-async def test_one_that_replaces_a_file_shares_no_group_with_those_that_append_to_it():
+async def test_one_that_replaces_a_file_shares_no_group_with_those_that_append_to_it(disk):
     def work(tx, number):
         return tx.append("log", "+") if number % 3 else tx.write("log", f"<{number}>")
 
-    async with so.open_store(MemoryBackend()) as store:
+    async with so.open_store(disk.root, durable=False) as store:
         await store.run(lambda tx: tx.write("log", "old"))
         kinds = [commit.changes[0].kind for commit in await each(store, work)]
         assert kinds == ["append" if number % 3 else "modify" for number in range(TASKS)]
@@ -332,17 +332,27 @@ async def test_a_directory_that_a_command_has_closed_stays_closed(disk):
 
 
 @pytest.mark.asyncio
-@pytest.mark.parametrize("before", [b"old", None])
-async def test_an_append_of_nothing_reports_what_it_would_alone(before):
+@pytest.mark.parametrize("in_place", [True, False])
+async def test_each_appender_reports_what_it_would_alone(tmp_path, in_place):
     async def work(tx, number):
         await tx.append("log", "x")
-        if number:  # The first commits alone.
-            await tx.append("other", "" if number % 2 else "x")
+        for path in ("old", "new") if number else ():  # The first commits alone.
+            await tx.append(path, "" if number % 2 else "x")
+        transactions.append(tx)
 
-    async with so.open_store(MemoryBackend({"other": before} if before else {})) as store:
-        commits = await each(store, work, 5)
-    kinds = [[change.kind for change in c.changes if change.path == "other"] for c in commits[1:]]
-    assert kinds == [[] if before else ["add"], ["append"], [], ["append"]]
+    reports = []
+    for grouped in (True, False):
+        transactions = []
+        async with so.open_store(tmp_path / str(grouped) if in_place else MemoryBackend()) as store:
+            await store.run(lambda tx: tx.write("old", "old"))
+            if grouped:
+                await each(store, work, 5)
+            for number in () if grouped else range(5):
+                await store.run(lambda tx, n=number: work(tx, n))
+        reports.append(
+            [[(c.path, c.kind, c.size) for c in tx.result.changes] for tx in transactions]
+        )
+    assert [*map(sorted, reports[0])] == [*map(sorted, reports[1])]
 
 
 @pytest.mark.asyncio
