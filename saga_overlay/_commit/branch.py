@@ -69,6 +69,7 @@ class Branch:
         self._monitor = base.monitor
         self._claims = Claims(id, base, context.rivals)
         self._has_claim = False
+        self._members: tuple[str, ...] = ()
         #: Its transaction has other stores, and this one could be one of those under another name.
         self._may_be_duplicate = False
         #: What it held when it was resumed.
@@ -109,6 +110,7 @@ class Branch:
 
     def take_in(self, member: Member) -> None:
         """Make another transaction's changes, and what they rest on, its own."""
+        self._members += (member.id,)
         merge(member.changes, self.changes)
         if member.private is not None:
             merge(member.private, self.private)
@@ -365,7 +367,7 @@ class Branch:
                 )
             self._may_be_duplicate = False
         undoes = next(iter(self.undoes), None)
-        self._session().claim(self._encode(paths.record(undoes, self.log.turn)))
+        self._session().claim(self._encode(paths.record(undoes, self.log.turn, self._members)))
         self._has_claim = True
 
     def _encode(self, record: Record | Claim) -> bytes:

@@ -137,13 +137,23 @@ class Footprint:
         named = self._reads.paths | self._writes.paths
         return named, named.union(self._reads._above, self._writes._above)
 
-    def record(self, undoes: str | None = None, turn: int = 0) -> Claim:
+    def record(
+        self, undoes: str | None = None, turn: int = 0, members: Sequence[str] = ()
+    ) -> Claim:
         # Not sorted: one sort of very many paths would hold every other thread up.
         reads, writes = list(self._reads.paths), list(self._writes.paths)
-        return Claim(reads=reads, writes=writes, undoes=undoes, turn=turn)
+        return Claim(reads=reads, writes=writes, undoes=undoes, turn=turn, members=members)
 
 
 NOWHERE: Final = Footprint()
+
+
+def members_of(claimant: Claimant) -> Sequence[str]:
+    """The transactions that it commits for, if it is a group."""
+    try:
+        return decode_claim(claimant.claims[0]).members if claimant.claims else ()
+    except JournalError:
+        return ()
 
 
 class Holdings:

@@ -42,6 +42,8 @@ class Claim(_Versioned, frozen=True, kw_only=True):
     turn: _Index = 0
     #: The claims from that turn up to this one's no longer count.
     drops: _Index | None = None
+    #: Of a group: the ids of the transactions that commit in it.
+    members: Sequence[Annotated[str, Meta(pattern=r"\A[0-9a-f]{24}\Z")]] = ()
 
 
 class Batch(_Versioned, frozen=True, kw_only=True, tag="batch"):

@@ -27,7 +27,7 @@ from saga_overlay._model.results import (
     RecoveryReport,
     Resolve,
 )
-from saga_overlay._protocol.claims import Footprint, Rival
+from saga_overlay._protocol.claims import Footprint, Rival, members_of
 from saga_overlay._recovery import artifacts, journals
 from saga_overlay._recovery.adoption import Adoption, OpenStore
 from saga_overlay._recovery.callbacks import Registry
@@ -139,7 +139,7 @@ class Recoverer(OpenStore):
             for store in stores:
                 try:
                     claimants = await look(store.backend.claimants, at=store.backend.location)
-                    found[store] = [c for c in claimants if id in (None, c.id)]
+                    found[store] = [c for c in claimants if id is None or _goes_by(c, id)]
                     beside = await store._next_door(id, visits)
                     known = {other.backend.location for other in found}
                     found |= {n: c for n, c in beside.items() if n.backend.location not in known}
@@ -162,7 +162,7 @@ class Recoverer(OpenStore):
         for neighbour, claimants in (
             await look(lambda: all_rivals_next_door(self.backend), at=self.backend.location)
         ).items():
-            if due := [c for c in claimants if c.id == id or (id is None and not is_live(c))]:
+            if due := [c for c in claimants if (_goes_by(c, id) if id else not is_live(c))]:
                 found[await visits.enter_async_context(self.of(neighbour, writing=True))] = due
         return found
 
@@ -263,7 +263,9 @@ async def _settle(
         elif outcome.swept:
             swept[claimant.id] = None
         elif outcome.committed is not None:
-            settled[claimant.id] = outcome.committed
+            # After a group's rollback, a member that still lives goes on alone.
+            members = [m for m in members_of(claimant) if outcome.committed or m == id]
+            settled |= dict.fromkeys([claimant.id, *members], outcome.committed)
     done = [id for id in settled if id not in unresolved]
     return RecoveryReport(
         committed=tuple(id for id in done if settled[id]),
@@ -272,6 +274,10 @@ async def _settle(
         kept=tuple(kept),
         swept=tuple(id for id in swept if id not in settled and id not in unresolved),
     )
+
+
+def _goes_by(claimant: Claimant, id: str) -> bool:
+    return id == claimant.id or id in members_of(claimant)
 
 
 async def _insist(adoption: Callable[[], Adoption]) -> Outcome | None:

@@ -219,6 +219,28 @@ async def test_a_failed_rollback_reaches_every_member(monkeypatch):
 
 
 @pytest.mark.asyncio
+@pytest.mark.parametrize("failing", ["decide", "revert"])
+async def test_recovery_knows_a_member_by_its_own_id(monkeypatch, failing):
+    def hook(name, args, proceed):
+        if name == "verify" and len(args[0]) > 3:
+            broken.append(name)
+            return proceed() if failing == "decide" else fail()
+        if broken and name == failing == "decide":
+            proceed()
+        return fail() if broken and name == failing else proceed()
+
+    broken, transactions = [], {}
+    monkeypatch.setattr(branch_resolver, "PAUSES", (0, 0, 0))
+    async with so.open_store(faulty := FaultyBackend(MemoryBackend(), hook)) as store:
+        outcomes = await each(store, note, transactions=transactions)
+        ids = [transactions[n][0].id for n in range(TASKS) if isinstance(outcomes[n], so.SagaError)]
+        faulty.hook = None
+        report = await store.recover(ids[1])
+    assert len(ids) == TASKS - 1
+    assert set(ids) < set(report.committed) if failing == "decide" else ids[1] in report.rolled_back
+
+
+@pytest.mark.asyncio
 @pytest.mark.parametrize("victim", [1, 4])
 async def test_one_is_cancelled_at_each_call(victim):
     loop, fates, calls = asyncio.get_running_loop(), set(), []
@@ -433,4 +455,4 @@ async def test_none_commits_again_after_a_group_whose_resolver_broke(monkeypatch
         report = await store.recover()
     assert noted(memory.files()) == list(range(TASKS))
     assert all(isinstance(found, so.InDoubtError) for found in outcomes[1:])
-    assert report.committed == (outcomes[1].recovery.transaction_id,)
+    assert report.committed[0] == outcomes[1].recovery.transaction_id
