@@ -54,3 +54,11 @@ def test_a_draft_keys_and_a_rewind(tmp_path):
         "log": b"one\ntwo\n",
     }
     assert (tmp_path / "a").stat().st_mode & 0o777 == 0o755
+
+
+def test_a_group_that_was_killed_after_its_verdict(tmp_path):
+    sample = json.loads((FOLDER / "group.json").read_text())
+    files = {path: text.encode() for path, text in sample["files"].items()}
+    with sync.open_store(plant(tmp_path, files)) as store:
+        assert list(store.recover(sample["members"][0]).committed[1:]) == sample["members"]
+    assert planted(tmp_path) == {"log": b"-012"}
