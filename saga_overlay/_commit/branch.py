@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.refusals import too_many_files
@@ -69,6 +69,7 @@ class Branch:
         self._monitor = base.monitor
         self._claims = Claims(id, base, context.rivals)
         self._has_claim = False
+        self._members: tuple[str, ...] = ()
         #: Its transaction has other stores, and this one could be one of those under another name.
         self._may_be_duplicate = False
         #: What it held when it was resumed.
@@ -99,7 +100,7 @@ class Branch:
             return paths
         return paths | self._private.footprint(everything=everything) | self.promised
 
-    def as_member(self) -> Member[Any] | None:
+    def as_member(self) -> Member | None:
         """If it is small, and has done nothing in the store yet."""
         if self.session is not None or self.undoes or self.context.draft or not self.changes.staged:
             return None
@@ -107,8 +108,9 @@ class Branch:
             return None
         return Member(self.id, self.changes, self._private, self.footprint(), size)
 
-    def take_in(self, member: Member[Any]) -> None:
+    def take_in(self, member: Member) -> None:
         """Make another transaction's changes, and what they rest on, its own."""
+        self._members += (member.id,)
         merge(member.changes, self.changes)
         if member.private is not None:
             merge(member.private, self.private)
@@ -365,7 +367,7 @@ class Branch:
                 )
             self._may_be_duplicate = False
         undoes = next(iter(self.undoes), None)
-        self._session().claim(self._encode(paths.record(undoes, self.log.turn)))
+        self._session().claim(self._encode(paths.record(undoes, self.log.turn, self._members)))
         self._has_claim = True
 
     def _encode(self, record: Record | Claim) -> bytes:
