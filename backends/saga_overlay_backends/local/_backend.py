@@ -1,4 +1,4 @@
-"""Reads a local root, and finds, starts and adopts its transactions."""
+"""Opens and probes a local root, and finds, starts and adopts its transactions."""
 
 from __future__ import annotations
 
@@ -7,24 +7,18 @@ import errno
 import functools
 import os
 import secrets
-import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import BinaryIO, Final, final
+from typing import BinaryIO, final
 
 from saga_overlay.backend import (
-    MISSING,
     STATE_DIRECTORY,
     Backend,
     Capabilities,
     Claimant,
-    Entry,
     InvalidInputError,
     Journal,
-    JournalError,
     Keep,
-    Kind,
     Neighbour,
     NotFoundError,
     OpenOptions,
@@ -34,22 +28,21 @@ from saga_overlay.backend import (
     Session,
     Skip,
     StorageError,
-    Tick,
     UnsupportedError,
-    no_tick,
 )
-from saga_overlay_backends.local import _entries as entries
 from saga_overlay_backends.local import _folding as folding
 from saga_overlay_backends.local import _journal as journal_format
 from saga_overlay_backends.local import _marks as marks
+from saga_overlay_backends.local import _pending as pending
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._capture import Capture
 from saga_overlay_backends.local._disk import Disk
-from saga_overlay_backends.local._journal import Contents, JournalFile
+from saga_overlay_backends.local._files import LocalFiles
+from saga_overlay_backends.local._journal import JournalFile
 from saga_overlay_backends.local._neighbours import Neighbourhood
 from saga_overlay_backends.local._overlayfs import Overlayfs
 from saga_overlay_backends.local._renames import Renames
-from saga_overlay_backends.local._retention import LocalRetention, open_archived
+from saga_overlay_backends.local._retention import LocalRetention
 from saga_overlay_backends.local._root import Root
 from saga_overlay_backends.local._session import LocalSession
 from saga_overlay_backends.local._space import (
@@ -57,18 +50,13 @@ from saga_overlay_backends.local._space import (
     ENDINGS,
     Seal,
     Space,
-    held,
-    slot_name,
     subdirectory,
     transactions,
 )
 from saga_overlay_backends.local._state import save, store_ids
 from saga_overlay_backends.local._system import Owned, Place, opened
-from saga_overlay_backends.local._tree import Explained, LinkInPathError, PinnedTree, Tree, failure
+from saga_overlay_backends.local._tree import Explained, PinnedTree, Tree
 from saga_overlay_backends.local._version import Version
-
-#: On NFS, a file that another client deletes while it is open here is stale.
-_GONE: Final = (errno.ENOENT, errno.ESTALE)
 
 
 def open_backend(target: str, options: OpenOptions) -> LocalBackend:
@@ -82,7 +70,7 @@ def open_backend(target: str, options: OpenOptions) -> LocalBackend:
 
 
 @final
-class LocalBackend(Backend):
+class LocalBackend(LocalFiles, Backend):
     """Making one blocks: it opens the root and probes the file system. Close it when done."""
 
     def __init__(
@@ -95,15 +83,13 @@ class LocalBackend(Backend):
     ) -> None:
         path = os.fspath(root)
         with Explained("open", path):
-            self._root = Root(path, create=create and not read_only, durable=durable)
-        self._local_root = Path(self._root.path)
+            directory = Root(path, create=create and not read_only, durable=durable)
+        super().__init__(directory, read_only=read_only)
         self._state_path = os.path.join(self._root.path, STATE_DIRECTORY)
         self._durable = durable
-        self._read_only = read_only
         self._renames = Renames(durable)
         self.capabilities = Capabilities(links=True, directories=True)
         self._neighbourhood = Neighbourhood(self._root.path)
-        self._fold: folding.Fold | None = None
         #: The journals that it has created, so that it need not read those that it still holds.
         self._journals: dict[str, JournalFile] = {}
         if read_only:
@@ -130,120 +116,18 @@ class LocalBackend(Backend):
             on_failure.pop_all()
 
     @property
-    def location(self) -> str:
-        return self._root.location
-
-    @property
     def retention(self) -> Retention:
         self._root.check()
         return LocalRetention(self._root)
-
-    @property
-    def local_root(self) -> Path:
-        return self._local_root
-
-    @property
-    def fold(self) -> folding.Fold | None:
-        return self._fold
 
     def modified(self, path: str, displacer: Operation | None = None) -> int | None:
         entry = displacer.before if displacer else self.inspect([path], digest=False)[path]
         # To move a file, a transaction first gives it another name, and with that a change time.
         return Version.of(entry).modified if entry.moved else Version.of(entry).changed
 
-    def inspect(
-        self,
-        paths: Collection[str],
-        *,
-        digest: bool,
-        known: Mapping[str, Entry] | None = None,
-        tick: Tick = no_tick,
-    ) -> dict[str, Entry]:
-        found, lean = dict[str, Entry](), digest and self._read_only
-        last: str | None = None
-        directory: int | None = None
-        absent = MISSING
-        with self._tree() as tree:
-            for path in paths:
-                parent, _, name = path.rpartition("/")
-                try:
-                    if parent != last:
-                        last, (directory, absent) = parent, _parent_of(tree, path, found)
-                    if directory is not None and self._root.volume.remote:
-                        system.refresh(Place(directory, name))
-                    if directory is None:
-                        found[path] = absent
-                    elif lean and (entry := entries.digest_only(directory, name)):
-                        found[path] = entry
-                    else:
-                        hint = known.get(path) if known else None
-                        place = Place(directory, name)
-                        found[path] = entries.describe(place, digest=digest, known=hint, tick=tick)
-                except OSError as error:
-                    raise failure("read", path, error) from error
-                tick()
-        return found
-
-    def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
-        with self._tree() as tree:
-            return tree.scan(prefix, skip)
-
-    def open(self, path: str) -> BinaryIO | Kind:
-        with Explained("read", path), self._tree() as tree:
-            place = tree.reach(path)
-            status = place.stat() if place else None
-            if place is None or status is None:
-                return Kind.MISSING
-            if (kind := entries.kind_of(status.st_mode)) is not Kind.FILE:
-                return kind
-            try:
-                return open(place.open(), "rb")
-            except FileNotFoundError:
-                return Kind.MISSING
-
-    def fetch(self, paths: Collection[str], keep: Keep) -> dict[str, str]:
-        found = {}
-        with self._tree() as tree:
-            for path in paths:
-                with Explained("read", path):
-                    place = tree.find(path)
-                    if place and (status := place.stat()) and stat.S_ISREG(status.st_mode):
-                        with (
-                            contextlib.suppress(FileNotFoundError),
-                            open(place.open(), "rb") as file,
-                        ):
-                            keep(path, file)
-                            found[path] = ""
-        return found
-
     def open_backup(self, id: str, operation: Operation) -> BinaryIO | None:
-        """A slot holds the new file before the swap, so the digest picks among the places."""
-
-        def find(state: int, where: str) -> int:
-            if where == "history":
-                return open_archived(state, id, operation.slot)
-            folder, name = slot_name(id, operation.slot)
-            with subdirectory(state, folder or ".", create=False) as directory:
-                slot = Place(directory, name)
-                if (place := held(slot) if where == "link" else slot).read_link() is not None:
-                    raise FileNotFoundError
-                return place.open()
-
         with self._state() as state:
-            if state is None:
-                return None
-            for where in ("link", "slot", "history"):
-                with (
-                    contextlib.suppress(FileNotFoundError, PermissionError),
-                    contextlib.ExitStack() as stack,
-                ):
-                    stack.callback(os.close, descriptor := find(state, where))
-                    # The history's copy of a moved file has another inode, and perhaps no digest.
-                    is_copy = where == "history" and operation.before.moved is not None
-                    if is_copy or entries.is_content(descriptor, operation.before):
-                        stack.pop_all()
-                        return open(descriptor, "rb")
-        return None
+            return None if state is None else pending.open_backup(state, id, operation)
 
     def capture(
         self,
@@ -298,7 +182,9 @@ class LocalBackend(Backend):
             names = transactions([name for name in os.listdir(state) if name[:24] not in own])
             own.pop(besides or "", None)
             try:
-                found = [_claimant(state, id, ends) for id, ends in names.items() if id != besides]
+                found = [
+                    pending.claimant(state, id, ends) for id, ends in names.items() if id != besides
+                ]
             except PermissionError as error:
                 private = PrivateStateError(
                     f"this user may not read the journals in {self.location!r}; "
@@ -324,24 +210,7 @@ class LocalBackend(Backend):
 
     def journal(self, id: str) -> Journal:
         with self._state() as state:
-            if state is None:
-                return Journal()
-            sealed = Seal.among(transactions(os.listdir(state)).get(id, ())).length
-            data, origin = b"", b""
-            try:
-                with journal_format.reading(Place(state, f"{id}.journal")) as descriptor:
-                    data = journal_format.read(descriptor)
-                    origin = journal_format.origin_of(os.fstat(state), os.fstat(descriptor))
-            except OSError as error:
-                if error.errno not in _GONE:
-                    raise
-        contents = journal_format.parse(data)
-        journal_format.check_whole(contents, len(data), sealed)
-        return Journal(
-            records=contents.records,
-            verdicts=[verdict for verdict, _ in contents.verdicts],
-            copied=bool(contents.records) and contents.origin != origin,
-        )
+            return Journal() if state is None else pending.journal(state, id)
 
     def save_artifact(self, id: str, artifact: Callable[[str], bytes]) -> str:
         self._save(ARTIFACTS, id, artifact(location := self._artifact_location(id)), 0o600)
@@ -427,18 +296,10 @@ class LocalBackend(Backend):
         finally:
             os.close(state)
 
-    def _guess_folding(self) -> None:
-        with contextlib.suppress(OSError), Tree(self._root.descriptor()) as tree:
-            self._fold = folding.guess(tree.root)
-
     @contextlib.contextmanager
     def _capture(self, prefix: str, skip: Skip | None) -> Iterator[Capture]:
         with Explained("list", prefix), self._tree() as tree:
             yield Capture(tree, prefix, skip, cached=self._root.volume.remote)
-
-    def _tree(self) -> Tree:
-        self._root.check()
-        return Tree(self._root.descriptor())
 
     def _session(self, id: str, *, adopting: bool) -> LocalSession | None:
         if self._read_only:
@@ -508,34 +369,3 @@ def _open_neighbour(root: str, writing: bool) -> Backend:
         return LocalBackend(root, create=False, read_only=not writing)
     except InvalidInputError:
         raise NotFoundError(f"the store {root!r} has just been replaced") from None
-
-
-def _parent_of(tree: Tree, path: str, found: Mapping[str, Entry]) -> tuple[int | None, Entry]:
-    """The directory that holds a path. If there is none, the entry of all that would be in it."""
-    if (above := found.get(path.rpartition("/")[0])) is not None and above.kind is Kind.MISSING:
-        return None, above
-    try:
-        place = tree.reach(path)
-    except LinkInPathError as error:
-        return None, Entry(kind=Kind.MISSING, behind=error.link)
-    return None if place is None else place.directory, MISSING
-
-
-def _claimant(state: int, id: str, endings: list[str]) -> Claimant | None:
-    live, contents = False, Contents()
-    try:
-        with journal_format.reading(Place(state, f"{id}.journal")) as descriptor:
-            live = journal_format.is_locked(descriptor)
-            # A live owner may be half way through a claim. It looks at ours once it has finished.
-            contents = journal_format.parse(journal_format.read(descriptor))
-            if not live and os.fstat(descriptor).st_nlink == 0:
-                return None
-    except OSError as error:
-        if error.errno not in _GONE:
-            raise
-        if all(Place(state, f"{id}.{ending}").stat() is None for ending in endings):
-            return None
-    except JournalError:
-        return Claimant(id=id, live=live, claims=None)
-    lost = not live and contents.length < Seal.among(endings).claims
-    return Claimant(id=id, live=live, claims=None if lost else contents.claims)
