@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, Unpack
 
 from saga_overlay._api.checks import check_on_event, check_transaction_options
 from saga_overlay._api.functions import open_store
-from saga_overlay._api.overlay_files import lay_out
+from saga_overlay._api.layouts import lay_out
 from saga_overlay._api.overlay_options import (
     ApplyOptions,
     FreezeOptions,

@@ -4,10 +4,10 @@ Every way of making changes ends here: a transaction's file calls, an overlay, a
 undo, an agent's tools. Each takes a :class:`ChangeSet`, looks through it, and stages in it. None of
 them needs a transaction, which only commits what it finds.
 
-A new one gets a package of its own, and a method in ``_api/files.py`` that holds the gate. It names
-its paths with :meth:`ChangeSet.locate`, reads through the change set, turns new content into parts
-with ``spooler.take`` in a thread, and stages them in one :meth:`ChangeSet.all_or_nothing`. Other
-tasks may stage the same paths during an ``await``, so it checks ``staged`` again after the last.
+A new one gets a package of its own, and a method in ``_api`` that holds the gate. It names its
+paths with :meth:`ChangeSet.locate`, reads through the change set, turns new content into parts with
+``spooler.take`` in a thread, and stages them in one :meth:`ChangeSet.all_or_nothing`. Other tasks
+may stage the same paths during an ``await``, so it checks ``staged`` again after the last.
 """
 
 from __future__ import annotations
