@@ -11,13 +11,12 @@ import contextlib
 import io
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
-from pathlib import Path
 from typing import BinaryIO, Final, TypeVar
 
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.content import Joined, measure
 from saga_overlay._changes.reads import is_listed
-from saga_overlay._changes.spelling import Fold
+from saga_overlay._changes.wrapper import Wrapper
 from saga_overlay._history.originals import from_start, start_of
 from saga_overlay._history.stillness import Again, until_still
 from saga_overlay._history.undecided import Original, Undecided
@@ -35,7 +34,6 @@ from saga_overlay.backend import (
     Entry,
     Keep,
     Kind,
-    Readable,
     Skip,
     Tick,
     no_tick,
@@ -48,25 +46,13 @@ _TRIES: Final = 4
 _unchecked: ContextVar[set[str] | None] = ContextVar("unchecked", default=None)
 
 
-class CommittedFiles(Readable):
+class CommittedFiles(Wrapper):
     """For one short call. Its methods raise :class:`Again` if they find no still moment."""
 
     def __init__(self, store: Backend) -> None:
+        super().__init__(store)
         self.store = store
-        self.capabilities = store.capabilities
         self._undecided = Undecided(store)
-
-    @property
-    def location(self) -> str:
-        return self.store.location
-
-    @property
-    def local_root(self) -> Path | None:
-        return self.store.local_root
-
-    @property
-    def fold(self) -> Fold | None:
-        return self.store.fold
 
     def run(self, paths: list[str], work: Callable[[], _T]) -> _T:
         """Work that reads these paths. In a quiet store one check at its end does for all of it."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.content import measure
-from saga_overlay._changes.spelling import Fold
+from saga_overlay._changes.wrapper import Wrapper
 from saga_overlay._history.originals import from_start
 from saga_overlay._model.errors import ConflictError, ConflictReason, StorageError, link_in_path
 from saga_overlay._model.paths import ancestors
@@ -75,20 +75,16 @@ class Pin:
                     files.fetch([path], keep)
 
 
-class PinnedFiles(Readable):
+class PinnedFiles(Wrapper):
     """A file that is not held is read from ``live``, and is a conflict if it has changed."""
 
     def __init__(self, pin: Pin, live: Readable) -> None:
-        self._pin, self._live = pin, live
-        self.capabilities = live.capabilities
+        super().__init__(live)
+        self._pin = pin
 
     @property
-    def location(self) -> str:
-        return self._live.location
-
-    @property
-    def fold(self) -> Fold | None:
-        return self._live.fold
+    def local_root(self) -> None:
+        """The directory has the present files, so nobody may read it in place of these."""
 
     def inspect(
         self,
@@ -110,7 +106,7 @@ class PinnedFiles(Readable):
         if link := top.behind or (top.kind is Kind.LINK and prefix):
             raise link_in_path(link)
         if (stored := self._pin.entries.get(prefix)) and stored.kind is Kind.SKIPPED:
-            return self._live.scan(prefix, skip)  # For its error.
+            return self._store.scan(prefix, skip)  # For its error.
         found, waiting = {}, [prefix]
         while waiting:
             for path in self._pin.children.get(waiting.pop(), ()):
@@ -127,9 +123,9 @@ class PinnedFiles(Readable):
         if path in self._pin.held:
             return io.BytesIO(self._pin.held[path])
         with contextlib.ExitStack() as opened:
-            if not isinstance(file := self._live.open(path), Kind):
+            if not isinstance(file := self._store.open(path), Kind):
                 opened.enter_context(file)
-                now = self._live.inspect([path], digest=False)[path]
+                now = self._store.inspect([path], digest=False)[path]
                 if path not in self._pin.restless and _mark(now) == _mark(entry):
                     opened.pop_all()
                     return file
