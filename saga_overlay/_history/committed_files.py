@@ -8,6 +8,7 @@ is in a journal, whose original stands in for it, or has been rolled back, which
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from saga_overlay._changes.content import Joined, measure
 from saga_overlay._changes.reads import is_listed
 from saga_overlay._changes.wrapper import Wrapper
 from saga_overlay._history.originals import from_start, start_of
-from saga_overlay._history.stillness import Again, until_still
+from saga_overlay._history.stillness import Again, attempt, until_still
 from saga_overlay._history.undecided import Original, Undecided
 from saga_overlay._model.errors import (
     InvalidInputError,
@@ -227,26 +228,17 @@ class CommittedBase(Base):
         self, paths: list[str], work: Callable[[], _T], stop: Callable[[], None] | None = None
     ) -> _T:
         """``work`` may be run several times."""
-        results: list[_T] = []
-
-        def attempt() -> Again | None:
-            try:
-                results.append(self.backend.run(paths, work))
-            except Again as again:
-                return again
-            return None
-
+        run = functools.partial(self.backend.run, paths, work)
         try:
-            await self._store.look(paths, attempt, stop)
+            found = await self._store.look(paths, lambda: attempt(run), stop)
+            if not isinstance(found, Again):
+                return found
         except RecoveryRequiredError as error:
             if self._strict or error.recovery.transaction_state != "in-doubt":
                 raise
             self._store = Base(self.backend.store, self.monitor)
-        if not results:
-            await until_still(
-                self.backend.store, min(paths, default=""), attempt, self._timeout, stop
-            )
-        return results[0]
+        prefix = min(paths, default="")
+        return await until_still(self.backend.store, prefix, run, self._timeout, stop)
 
 
 def _parents(paths: Collection[str]) -> set[str]:

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from saga_overlay._changes.following import from_inside
 from saga_overlay._changes.spelling import Spelling
-from saga_overlay._history.stillness import Again, until_still, visible_claimants
-from saga_overlay._model.errors import (
-    InvalidInputError,
-    JournalError,
-    link_in_path,
-)
+from saga_overlay._history.stillness import Again, until_still, visible_claimants, visible_journal
+from saga_overlay._model.errors import InvalidInputError, link_in_path
 from saga_overlay._model.links import StrayLinkError, follow
 from saga_overlay._protocol import lifecycle
 from saga_overlay._protocol.claims import Footprint
-from saga_overlay._recovery import journals
-from saga_overlay.backend import (
-    Backend,
-    Verdict,
-)
+from saga_overlay.backend import Backend, Verdict
 
 
 async def committed_prefix(backend: Backend, given: str, timeout: float, follows: bool) -> str:
     """Where a prefix leads by the committed links, as the storage spells that."""
-    found, root = [given], backend.local_root
+    root = backend.local_root
 
     def target_of(path: str) -> str | None:
         name = Spelling(backend).of([path])[path]
@@ -30,21 +22,18 @@ async def committed_prefix(backend: Backend, given: str, timeout: float, follows
             raise link_in_path(name)
         return from_inside(root, name, target)
 
-    def attempt() -> Again | None:
-        try:
-            real = given
-            if backend.capabilities.links:
+    def resolve() -> str:
+        real = given
+        if backend.capabilities.links:
+            try:
                 real = follow(given, target_of, root=str(root) if root else None)
-            found.append(Spelling(backend).of([real])[real])
-        except Again as again:
-            return again
-        except StrayLinkError as error:
-            raise InvalidInputError(f"{error}; name a path inside the store") from None
-        return None
+            except StrayLinkError as error:
+                raise InvalidInputError(f"{error}; name a path inside the store") from None
+        return Spelling(backend).of([real])[real]
 
     if given and (backend.capabilities.links or backend.fold is not None):
-        await until_still(backend, given, attempt, timeout)
-    return found[-1]
+        return await until_still(backend, given, resolve, timeout)
+    return given
 
 
 def _committed_target(backend: Backend, path: str) -> str | None:
@@ -52,10 +41,7 @@ def _committed_target(backend: Backend, path: str) -> str | None:
     seen, wanted = backend.inspect([path], digest=False), Footprint(reads=[path])
     for claimant in visible_claimants(backend):
         if wanted.contested(Footprint.of(claimant)):
-            try:
-                journal, log = journals.read(backend, claimant.id)
-            except JournalError as error:
-                raise Again(f"its journal cannot be used: {error}", claimant) from None
+            journal, log = visible_journal(backend, claimant)
             verdict, operations = lifecycle.outcome(journal.verdicts), log.by_path.get(path, ())
             if verdict is not Verdict.COMMIT and any(
                 o.before.link or o.after.link for o in operations

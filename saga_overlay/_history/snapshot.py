@@ -20,12 +20,11 @@ from saga_overlay._changes.spelling import Spelling
 from saga_overlay._history.captures import Capture, Captured
 from saga_overlay._history.originals import find_original
 from saga_overlay._history.prefixes import committed_prefix
-from saga_overlay._history.stillness import Again, until_still, visible_claimants
+from saga_overlay._history.stillness import Again, until_still, visible_claimants, visible_journal
 from saga_overlay._model.errors import (
     ConflictError,
     ConflictReason,
     InvalidInputError,
-    JournalError,
     NotFoundError,
     link_behind,
 )
@@ -33,7 +32,6 @@ from saga_overlay._model.paths import ancestors, as_given, is_private
 from saga_overlay._protocol import history, lifecycle
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.history import Trace
-from saga_overlay._recovery import journals
 from saga_overlay._recovery.rivals import Paths, nested_roots
 from saga_overlay._runtime import interrupts
 from saga_overlay.backend import (
@@ -139,17 +137,14 @@ class _Taker:
         self._neighbours: set[Neighbour] | None = None
         self._spelling = Spelling(backend)
 
-    def attempt(self) -> Again | None:
+    def attempt(self) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 self._attempt(self._open_stores(stack))
-        except Again as again:
-            return again
         except ConflictError as error:
             if error.reason is ConflictReason.ROOT_CHANGED:
                 raise
-            return Again(f"{error.paths[0]!r} changed")
-        return None
+            raise Again(f"{error.paths[0]!r} changed") from None
 
     def _attempt(self, stores: list[_Store]) -> None:
         deletions = list(map(self._deletions, stores))
@@ -240,11 +235,7 @@ class _Taker:
         return found
 
     def _read(self, store: _Store, claimant: Claimant) -> _Pending:
-        try:
-            journal, done = journals.read(store.backend, claimant.id)
-        except JournalError as error:
-            why = f"its journal cannot be used: {error}"
-            raise Again(why, claimant, store.neighbour) from None
+        journal, done = visible_journal(store.backend, claimant, store.neighbour)
         rename = Paths(store.neighbour, self._backend.fold).ours if store.neighbour else str
         traces = {path: t for t in history.traces(done) if (path := rename(t.path))}
         spelt = self._spelling.of(traces)

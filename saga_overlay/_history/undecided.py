@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from saga_overlay._changes.spelling import Spelling
 from saga_overlay._history.originals import find_original, from_start
-from saga_overlay._history.stillness import Again, visible_claimants
-from saga_overlay._model.errors import JournalError, NotFoundError
+from saga_overlay._history.stillness import Again, visible_claimants, visible_journal
+from saga_overlay._model.errors import NotFoundError
 from saga_overlay._model.paths import is_private, with_ancestors
 from saga_overlay._protocol import history, lifecycle
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.history import Trace
-from saga_overlay._recovery import journals
 from saga_overlay._recovery.rivals import Paths
 from saga_overlay.backend import Backend, Claimant, Entry, Kind, Neighbour, Verdict, temporary_file
 
@@ -77,12 +76,9 @@ class Undecided:
         read = None if isinstance(present, Kind) else lambda: from_start(present)
         with contextlib.ExitStack() as on_failure, self._store(original.neighbour) as store:
             copy = on_failure.enter_context(temporary_file(_IN_MEMORY))
-
-            def take(pieces: Iterator[bytes]) -> None:
-                for piece in pieces:
-                    copy.write(piece)
-
-            if not find_original(store, original.claimant.id, original.trace, read, take):
+            if not find_original(
+                store, original.claimant.id, original.trace, read, copy.writelines
+            ):
                 why = f"the committed version of {path!r} is not to be found"
                 raise Again(why, original.claimant, original.neighbour)
             on_failure.pop_all()
@@ -105,10 +101,7 @@ class Undecided:
         self, store: Backend, neighbour: Neighbour | None, claimant: Claimant
     ) -> dict[str, Original]:
         """One that is in doubt counts as undecided, since what it replaced did commit."""
-        try:
-            journal, log = journals.read(store, claimant.id)
-        except JournalError as error:
-            raise Again(f"its journal cannot be used: {error}", claimant, neighbour) from None
+        journal, log = visible_journal(store, claimant, neighbour)
         if lifecycle.outcome(journal.verdicts) is Verdict.COMMIT:
             return {}
         ours = Paths(neighbour, self._backend.fold).ours if neighbour else str
