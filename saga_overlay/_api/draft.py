@@ -120,7 +120,7 @@ class Draft(BaseStore):
         folder = self._records.folder
 
         async def work(tx: Transaction) -> None:
-            await tx._coordinator.locks.reserve({tx._branch: folder.whole()}, briefly=False)
+            await tx._reserve(folder.whole())
             await heads.stage_drop(tx._private(), folder)
 
         await self._run(work, wait_timeout)
@@ -159,16 +159,14 @@ class Draft(BaseStore):
         selection = await self._select(tx, paths, discarding=False)
         application = Application(tx._changes, selection, force=force)
         # So that what a rival has published, and may yet take back, is no conflict.
-        await tx._coordinator.locks.reserve({tx._branch: application.footprint()}, briefly=False)
+        await tx._reserve(application.footprint())
         await application.stage(tx._gate.check)
 
     async def _select(
         self, tx: Transaction, paths: Sequence[str] | None, *, discarding: bool
     ) -> Selection:
         """Under a claim on the whole draft, so that busy workers cannot starve it."""
-        await tx._coordinator.locks.reserve(
-            {tx._branch: self._records.folder.whole()}, briefly=False
-        )
+        await tx._reserve(self._records.folder.whole())
         selection = Selection(tx._private(), self._records, paths)
         await selection.load(discarding=discarding)
         return selection

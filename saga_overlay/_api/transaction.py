@@ -27,6 +27,7 @@ from saga_overlay._model.errors import (
 )
 from saga_overlay._model.results import Commit
 from saga_overlay._model.steps import Step
+from saga_overlay._protocol.claims import Footprint
 from saga_overlay._protocol.lifecycle import State
 from saga_overlay._recovery.callbacks import to_json
 from saga_overlay._runtime.interrupts import Shield, is_dropped
@@ -226,6 +227,10 @@ class Transaction(OverlayFiles):
             return await self._coordinator.commit_with(step, text)
 
         return await self._exclusively("commit", work)
+
+    async def _reserve(self, paths: Footprint) -> None:
+        """Claim paths of its own store before they are read, and hold them to the end."""
+        await self._coordinator.locks.reserve({self._branch: paths}, briefly=False)
 
     async def _finish(self) -> None:
         """The block ended without an exception."""

@@ -61,7 +61,7 @@ async def rewind(
             for entry in entries:
                 check_undoable(entry.id, [entry], alone=alone)
             branch.undoes = [entry.id for entry in reversed(entries)]
-            await tx._coordinator.locks.reserve({branch: footprint_of(entries)}, briefly=False)
+            await tx._reserve(footprint_of(entries))
         await stage_undo(branch.changes, branch.backend, entries, force=force)
     assert tx.result is not None
     return tx.result
