@@ -5,22 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Final, Self, TypeAlias, TypeVar, cast
 
 import anyio
 
-from saga_overlay._api.checks import (
-    check_transaction_options,
-)
+from saga_overlay._api.checks import check_transaction_options
 from saga_overlay._api.files import file_info, file_names
 from saga_overlay._api.once import Once
 from saga_overlay._api.retries import Retries
@@ -42,10 +33,7 @@ from saga_overlay._model.errors import (
     UnsupportedError,
 )
 from saga_overlay._model.paths import PathArg, check_path, check_prefix
-from saga_overlay._model.results import (
-    FileInfo,
-    OnEvent,
-)
+from saga_overlay._model.results import FileInfo, OnEvent
 from saga_overlay._private import heads, keys, reviewing
 from saga_overlay._private.folder import Folder
 from saga_overlay._private.view import DraftView
@@ -285,11 +273,7 @@ class BaseStore(OpenTarget):
     def _leave_the_parents_work(self) -> None:
         """In a forked child the parent's transactions are like those of any other process."""
         if self._pid != os.getpid():
-            self._pid, self._open, self._context = (
-                os.getpid(),
-                set(),
-                self._context.renewed(),
-            )
+            self._pid, self._open, self._context = os.getpid(), set(), self._context.renewed()
 
     @block
     async def _transaction(

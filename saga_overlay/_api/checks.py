@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from datetime import timedelta
 
+from saga_overlay._changes.lines import is_utf8
 from saga_overlay._model import limits
 from saga_overlay._model.errors import InvalidInputError, NotFoundError
 from saga_overlay._model.paths import check_prefix
@@ -13,7 +14,7 @@ from saga_overlay._model.paths import check_prefix
 def check_transaction_options(label: object, wait_timeout: object, on_event: object) -> None:
     if label is not None and not (isinstance(label, str) and len(label) <= limits.LABEL_CHARS):
         raise InvalidInputError(f"label must be text of at most {limits.LABEL_CHARS} characters")
-    if isinstance(label, str) and label != label.encode(errors="replace").decode():
+    if isinstance(label, str) and not is_utf8(label):
         raise InvalidInputError("label is not valid UTF-8; change it")
     if not (isinstance(wait_timeout, int | float) and wait_timeout >= 0):
         raise InvalidInputError(f"wait_timeout must be seconds, 0 or more, not {wait_timeout!r}")
@@ -36,7 +37,7 @@ def check_name(name: object, what: str) -> str:
         raise InvalidInputError(
             f"a {what} must be text that is not blank, of at most {limits.LABEL_CHARS} characters"
         )
-    if name != name.encode(errors="replace").decode():
+    if not is_utf8(name):
         raise InvalidInputError(f"the {what} is not valid UTF-8; change it")
     return name
 

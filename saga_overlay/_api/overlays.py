@@ -198,10 +198,10 @@ async def open_all(
             opening = open_store(one, storage_options=own, **common)
             stores.append(await stack.enter_async_context(opening))
         _check_apart([place_of(store._backend) for store in stores])
-        for place, store in enumerate(stores if draft is not None else ()):
-            stores[place] = await stack.enter_async_context(
-                open_store(await store.draft(draft or ""))
-            )
+        if draft is not None:
+            stores = [
+                await stack.enter_async_context(open_store(await s.draft(draft))) for s in stores
+            ]
         yield list(zip(layouts, stores, strict=True))
 
 

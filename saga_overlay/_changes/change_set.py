@@ -73,11 +73,6 @@ class ChangeSet:
         self.overlay = OverlayInfo()
         self._earlier_overlays: list[OverlayInfo] = []
 
-    @property
-    def depth(self) -> int:
-        """How many layers have been pushed."""
-        return len(self._earlier_overlays)
-
     def push(self) -> None:
         self.staged = Staged(self.staged)
         self._earlier_overlays.append(self.overlay)
@@ -251,7 +246,7 @@ class ChangeSet:
 
     async def listing(self, prefix: str, *, links: bool = False) -> dict[str, Kind]:
         """It always shows links. With ``links``, the commit relies on those too."""
-        self._refuse_staged_link(prefix)
+        self.refuse_staged_link(prefix)
         stored = await self.base.look([prefix], lambda: self.scan(prefix))
         self.reads.listed(prefix, None, stored)
         if links:
@@ -283,7 +278,7 @@ class ChangeSet:
         """
         staged = self.staged
         require_file(path, staged.kind(path) or Kind.FILE)
-        self._refuse_staged_link(path)
+        self.refuse_staged_link(path)
         staged_file = staged.files.get(path)
         content = staged_file or StagedFile(base=path)
         acceptable = (Kind.FILE, Kind.MISSING) if staged_file else (Kind.FILE,)
@@ -305,9 +300,8 @@ class ChangeSet:
 
     def hash_early(self, path: str, tick: Tick) -> None:
         """Spare the commit the hashing of a file that is being replaced. It is no read. Blocks."""
-        with contextlib.suppress(
-            Exception
-        ):  # The commit meets that again, and knows what it means.
+        # The commit meets any failure again, and knows what it means.
+        with contextlib.suppress(Exception):
             self.hashed |= self.backend.inspect([path], digest=True, known=self.hashed, tick=tick)
 
     def scan(self, prefix: str, skip: Skip | None = None) -> dict[str, Kind]:
@@ -319,12 +313,6 @@ class ChangeSet:
                 return {}
             raise
 
-    async def _follow(
-        self, paths: Collection[str], *, last: bool
-    ) -> dict[str, str | InvalidInputError]:
-        follower = Follower(self.base, self.spelling, self.reads, lambda: self.staged)
-        return await follower.run(paths, last=last)
-
     def staged_link_at(self, path: str) -> str | None:
         """The staged link that a path is, or is below."""
         files = self.staged.files
@@ -333,13 +321,19 @@ class ChangeSet:
                 return name
         return None
 
+    def refuse_staged_link(self, path: str) -> None:
+        if (link := self.staged_link_at(path)) is not None:
+            raise link_in_path(link)
+
+    async def _follow(
+        self, paths: Collection[str], *, last: bool
+    ) -> dict[str, str | InvalidInputError]:
+        follower = Follower(self.base, self.spelling, self.reads, lambda: self.staged)
+        return await follower.run(paths, last=last)
+
     def _has_replaced(self, link: str | None) -> bool:
         """Whether a stored link has been deleted or replaced, and so is in no path's way."""
         return link is not None and link in self.staged.files
-
-    def _refuse_staged_link(self, path: str) -> None:
-        if (link := self.staged_link_at(path)) is not None:
-            raise link_in_path(link)
 
     def _open_base(self, base: str | None, buffer: bool) -> tuple[Entry, BinaryIO]:
         try:
@@ -361,7 +355,7 @@ class ChangeSet:
             raise
 
     async def _inspect(self, path: str, *, digest: bool) -> Entry:
-        self._refuse_staged_link(path)
+        self.refuse_staged_link(path)
         found = await self.base.look([path], lambda: self.backend.inspect([path], digest=digest))
         if not self._has_replaced(found[path].behind):
             refuse_if_behind_link(found[path])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._model.errors import link_in_path
 from saga_overlay._model.paths import is_valid
 from saga_overlay.backend import Entry, Kind, one_level
 
@@ -23,8 +22,7 @@ class _Seen:
 
 
 async def children(changes: ChangeSet, directory: str) -> dict[str, Kind]:
-    if (link := changes.staged_link_at(directory)) is not None:
-        raise link_in_path(link)
+    changes.refuse_staged_link(directory)
     listed = await changes.base.look([directory], lambda: changes.scan(directory, one_level))
     found: dict[str, Kind] = {
         path: Kind.DIRECTORY if kind is Kind.SKIPPED else kind

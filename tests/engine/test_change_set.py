@@ -158,7 +158,7 @@ def test_a_tree_that_cannot_be_moved_whole_is_not_moved_at_all():
     changes = change_set()
     with pytest.raises(so.InvalidInputError, match="d/link"):
         changes.move_tree("d", {"d/a": Kind.FILE, "d/link": Kind.OTHER}, "e")
-    assert (bool(changes.staged), changes.depth) == (False, 0)
+    assert (bool(changes.staged), changes.staged.beneath) == (False, None)
 
 
 @on_both_loops
