@@ -9,14 +9,13 @@ import hashlib
 import io
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
 from typing import BinaryIO, Final, TypeVar
 
 from msgspec.structs import replace
 
 from saga_overlay._changes.base import Base
 from saga_overlay._changes.content import CHUNK, chunks
-from saga_overlay._changes.spelling import Fold
+from saga_overlay._changes.wrapper import Wrapper
 from saga_overlay._model.errors import ConflictError, ConflictReason, link_in_path
 from saga_overlay._model.paths import ancestors, with_ancestors
 from saga_overlay._private.records import Record, Records, above
@@ -25,7 +24,6 @@ from saga_overlay.backend import (
     MISSING,
     Entry,
     Kind,
-    Readable,
     Skip,
     Tick,
     no_tick,
@@ -40,27 +38,15 @@ _DIRECTORY: Final = Entry(kind=Kind.DIRECTORY)
 _ATTEMPTS: Final = 20
 
 
-class DraftView(Readable):
+class DraftView(Wrapper):
     def __init__(self, records: Records) -> None:
+        super().__init__(records.files)
         self.records = records
-        self._store = records.files
         self.capabilities = dataclasses.replace(self._store.capabilities, native_append=True)
         #: Within :meth:`claimed`: what each path's record was found to be.
         self._fixed: dict[str, Record | None] | None = None
         #: There too: the stored file that each append was seen to follow.
         self.appended_to: dict[str, Entry] = {}
-
-    @property
-    def location(self) -> str:
-        return self._store.location
-
-    @property
-    def local_root(self) -> Path | None:
-        return self._store.local_root
-
-    @property
-    def fold(self) -> Fold | None:
-        return self._store.fold
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
