@@ -39,13 +39,11 @@ class Version(Struct, frozen=True, gc=False):
     stamp: str
     #: The file had no extended attributes.
     bare: bool
-    #: A later write could have the same timestamps, so they prove nothing.
-    racy: bool
 
     @classmethod
     def of(cls, entry: Entry) -> Version:
         fields, colon, last = entry.version.rpartition(":")
-        return cls(fields + colon, last.rstrip(BARE + RACY), BARE in last[1:], last.endswith(RACY))
+        return cls(fields + colon, last.rstrip(BARE + RACY), BARE in last[1:])
 
     @property
     def inode(self) -> str:
