@@ -82,10 +82,6 @@ class PinnedFiles(Wrapper):
         super().__init__(live)
         self._pin = pin
 
-    @property
-    def local_root(self) -> None:
-        """The directory has the present files, so nobody may read it in place of these."""
-
     def inspect(
         self,
         paths: Collection[str],

@@ -7,6 +7,7 @@ import pytest
 from deepagents.backends import CompositeBackend
 
 from saga_overlay import sync
+from saga_overlay._agents import grep
 from saga_overlay._history import pinned
 from saga_overlay.deepagents import SagaBackend
 from saga_overlay.testing import FaultyBackend
@@ -152,6 +153,18 @@ def test_within_a_turn_a_read_only_backend_shows_one_version(place, tmp_path):
             assert shown(skills, "/") == V1
         with own.transaction():
             assert shown(skills, "/") == place.files() != V1
+
+
+def test_within_a_turn_a_read_only_directory_still_counts_as_local(disk, monkeypatch):
+    monkeypatch.setattr(grep, "_REMOTE_BYTES", 4)
+    disk.fill({"large": b"v1 large"})
+    (disk.root / "absolute").symlink_to(disk.root / "large")
+    with backend_on(disk, read_only=True) as backend, backend.transaction():
+        backend.ls("/")
+        (disk.root / "large").write_bytes(b"v2")
+        [linked] = backend.download_files(["absolute"])
+        found = {match["path"]: match["text"] for match in backend.grep("v1", "/").matches}
+    assert (linked.content, found.get("/large")) == (b"v1 large", "v1 large")
 
 
 def test_past_what_it_holds_it_refuses_a_file_that_has_changed(disk, monkeypatch):
