@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.content import directory_mode
 from saga_overlay._changes.refusals import not_a_file
+from saga_overlay._commands.environments import is_finder_cache
 from saga_overlay._commands.outside import Outside
 from saga_overlay._commands.scene import Scene
 from saga_overlay._commands.workspace import Placed, Stamp, Workspace
@@ -132,6 +133,8 @@ class Harvest:
             after = found.get(path, _ABSENT)
             if stat.S_ISSOCK(after.mode):  # Whoever listened on it has ended.
                 after = _ABSENT
+            if self._workspace.relocation and after.kind is Kind.FILE and is_finder_cache(path):
+                continue  # It is good only for the copy.
             if before.kind is after.kind is Kind.DIRECTORY and self._stays(path, before, after):
                 continue
             if before.kind is not Kind.MISSING:

@@ -6,13 +6,14 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Final
 
 from saga_overlay._model.errors import InvalidInputError
 
 #: What can stand on either side of a path in an option, a list of paths, or a line for the shell.
 _BORDER: Final = r"""\s:;,=@'"`()<>|&"""
-_START: Final = rf"((?:^|[{_BORDER}])(?:-\w|file://)?)"
+_START: Final = rf"((?:^|^#!|[{_BORDER}])(?:-\w|file://)?)"
 _ABSOLUTE: Final = re.compile(rf"{_START}(/[^{_BORDER}]+)")
 #: What a shell reads as text, quoted or not.
 _PLAIN: Final = re.compile(r"[\w/.+-]*")
@@ -88,6 +89,13 @@ class Relocation:
             if _is_in(target, name):
                 return self._root + target[len(name) :]
         return target
+
+    def text_in_root(self, text: bytes) -> bytes:
+        """The copy's path has a random part, so whatever has it means the copy."""
+        for name in (self._copy, self._link):
+            text = text.replace(Path(name).as_uri().encode(), Path(self._root).as_uri().encode())
+            text = text.replace(os.fsencode(name), os.fsencode(self._root))
+        return text
 
     def _aliases(self, texts: Iterable[str]) -> set[str]:
         """The root's other names in these, which pass through links."""

@@ -28,7 +28,7 @@ Isolation: TypeAlias = Literal["auto", "overlay", "copy"]
 
 COPY_MEANS: Final = (
     "that costs the tree's size, and an absolute path to the root that is kept in a file, as by "
-    "an editable install, still reaches the real files"
+    "an editable install in an environment outside the root, still reaches the real files"
 )
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._commands.environments import keeps_paths
 from saga_overlay._commands.process import NoEntranceError
 from saga_overlay._commands.relocation import Relocation
 from saga_overlay._commands.scene import Scene, Wanted
@@ -26,7 +27,7 @@ from saga_overlay._model.errors import (
 from saga_overlay._model.paths import is_reserved, join
 from saga_overlay._runtime.monitor import Monitor
 from saga_overlay._working_copy import scratch
-from saga_overlay._working_copy.checkout import Checkout, no_room
+from saga_overlay._working_copy.checkout import GRAIN, TEXT_BYTES, Checkout, no_room
 from saga_overlay.backend import MISSING, Entry, Kind
 from saga_overlay.backend._backend import Overlayfs
 
@@ -74,7 +75,9 @@ class Workspace:
         self._is_stale = False
 
     def checkout(self, changes: ChangeSet, monitor: Monitor) -> Checkout:
-        return Checkout(changes, monitor, self.folder, "", self._name)
+        checkout = Checkout(changes, monitor, self.folder, "", self._name)
+        checkout.translate = self.relocation.text_in_root if self.relocation else None
+        return checkout
 
     def is_intact(self) -> bool:
         return scratch.is_intact(self.folder)
@@ -100,6 +103,10 @@ class Workspace:
                     self._add_name(path, want)
         files = {path: want for path, want in new.items() if want.kind is Kind.FILE}
         self._add_files(scene, checkout, files, monitor)
+        if self.relocation is not None:
+            paths = [path for path in files if keeps_paths(path, scene.wanted)]
+            with checkout.explained():
+                self._relocate(self.relocation, [*filter(self.placed.get, paths)], monitor)
 
     def hand_over(self) -> int:
         """Returns an instant by the file system's clock that no earlier change has reached."""
@@ -262,6 +269,25 @@ class Workspace:
             mode = (want.file and want.file.mode) or mode_of(models.get(like, MISSING))
             if mode and mode & 0o7000 and path in self.placed:
                 self._give_special_bits(path, like, mode & 0o7000)
+
+    def _relocate(self, relocation: Relocation, paths: list[str], monitor: Monitor) -> None:
+        """Otherwise an environment's scripts and editable installs would use the real files."""
+        texts = {}
+        for path in monitor.watch(paths):
+            is_small = self.placed[path].stamp.size <= TEXT_BYTES
+            if is_small and b"\0" not in (data := Path(self.local(path)).read_bytes()):
+                texts[path] = os.fsdecode(data)
+        led = relocation.texts([*texts.values()], None) if texts else []
+        for (path, old), new in zip(texts.items(), led, strict=True):
+            if new != old:
+                local, stamp = Path(self.local(path)), self.placed[path].stamp
+                local.chmod(0o600)
+                local.write_bytes(os.fsencode(new))
+                local.chmod(stamp.mode)
+                # Python would take what it has compiled from the old text, if time and size agree.
+                modified = stamp.modified + (GRAIN if path.endswith(".py") else 0)
+                os.utime(local, ns=(modified, modified))
+                self.placed[path] = self.placed[path]._replace(stamp=self.stamp(local.lstat()))
 
     def _add_staged(
         self,

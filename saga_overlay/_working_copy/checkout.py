@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
 
@@ -29,6 +29,8 @@ _ROOT: Final = "root"
 GRAIN: Final = 2 * 10**9
 #: The most that one system call copies, so that a stop is noticed.
 _AT_ONCE: Final = 64 << 20
+#: A larger file counts as binary.
+TEXT_BYTES: Final = 16 << 20
 
 
 class Item(NamedTuple):
@@ -77,6 +79,8 @@ class Checkout:
         self._parent = top.rpartition("/")[0]
         #: What was there before the folder was handed over.
         self.given: dict[str, Item] = {}
+        #: Gives what to stage for the content of a text file.
+        self.translate: Callable[[bytes], bytes] | None = None
         with self.explained():
             # The umask cannot be read without setting it.
             (probe := folder / STATE_DIRECTORY).mkdir()
@@ -303,7 +307,11 @@ class Checkout:
         if not mode & stat.S_IRUSR:
             raise InvalidInputError(f"the mode of {path!r} must let the owner read; change it")
         with open_local(str(self.local(path)), follow=False) as file:
-            part = self._changes.spooler.take(path, self._monitor.watch(chunks(file)))
+            content = chunks(file)
+            if self.translate is not None and item.size <= TEXT_BYTES:
+                data = b"".join(content)
+                content = chunks(io.BytesIO(data if b"\0" in data else self.translate(data)))
+            part = self._changes.spooler.take(path, self._monitor.watch(content))
         old = self.given.get(origin)
         if old is None or old.sha256 is None:
             # One with the usual mode gets what the storage gives a new file, or has for this one.

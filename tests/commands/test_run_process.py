@@ -2,6 +2,7 @@
 
 import logging
 import os
+import py_compile
 import shutil
 import signal
 import stat
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import venv
 from pathlib import Path
 
 import anyio
@@ -105,6 +107,58 @@ def test_an_editable_install_sees_what_is_staged(site):
     with site.transaction() as tx:
         tx.write("src/module.py", "print('new')")
         assert tx.sh([sys.executable, "-BSc", program]).stdout == b"new\n"
+
+
+def with_environment(site, install):
+    """A project whose tool writes beside its own source, and into the environment."""
+    site.plant({"src/tool.py": b"raise SystemExit('the old code')"})
+    venv.create(home := site.root / ".venv", symlinks=True)
+    [packages] = home.glob("lib/*/site-packages")
+    if install == "path":
+        (packages / "tool.pth").write_text(f"{site.root}/src\n")
+    else:
+        (packages / "tool.pth").write_text("import __editable___tool_finder\n")
+        finder = packages / "__editable___tool_finder.py"
+        finder.write_text(f"import sys; sys.path.append('{site.root}/src')")
+        py_compile.compile(finder)
+    (home / "bin/tool").write_text(f"#!{home}/bin/python\nimport tool\n")
+    (home / "bin/tool").chmod(0o555)
+    return "import sys; open(__file__ + '.out', 'a').write('x'); open(sys.prefix + '/out', 'w')"
+
+
+@pytest.mark.parametrize("install", ["path", "finder"])
+def test_an_environment_in_the_root_does_not_reach_the_real_files(site, install):
+    code, env = with_environment(site, install), {"PATH": os.defpath}
+    before = site.files()
+    with site.transaction() as tx:
+        tx.write("src/tool.py", code)
+        for command in (".venv/bin/tool", ". .venv/bin/activate && tool"):
+            tx.sh(command, env=env, exclude="/src/__pycache__")
+        tx.sh("mv .venv/bin/tool moved; touch .venv/bin/activate")
+        assert site.files() == before
+    before["moved"] = before.pop(".venv/bin/tool")
+    changed = {"src/tool.py": code.encode(), "src/tool.py.out": b"xx", ".venv/out": b""}
+    assert site.files() == before | changed
+
+
+def test_a_path_that_a_command_writes_into_text_names_the_root(site):
+    with site.transaction() as tx:
+        tx.sh('echo "$PWD/made" > where')
+        tx.sh('echo 1 > "$(cat where)"')
+        assert site.files() == {}
+    assert site.files() == {"where": f"{site.root}/made\n".encode(), "made": b"1\n"}
+
+
+def test_a_url_that_a_command_writes_names_the_root(site):
+    code = "import pathlib; open('url', 'w').write(pathlib.Path.cwd().as_uri())"
+    with site.transaction(root := site.root / "my project") as tx:
+        tx.sh([sys.executable, "-Sc", code])
+    assert (root / "url").read_text() == root.as_uri()
+
+
+def test_a_binary_file_is_staged_as_it_was_written(site):
+    written = site.run(r'printf "\000%s" "$PWD" | tee binary').stdout
+    assert site.files() == {"binary": written}
 
 
 @every_way
