@@ -26,6 +26,10 @@ def in_a_store():
     return StoreBackend(store=InMemoryStore(), namespace=lambda _: ("files",))
 
 
+class Subclass(FilesystemBackend):
+    """It may do more than reach a directory, so it is used through the protocol."""
+
+
 class Thinned(Conformance):
     """The other three ways to fail each call run on the same code, over a memory filesystem."""
 
@@ -36,7 +40,7 @@ class Thinned(Conformance):
 @pytest.mark.variants("test_each_call_fails", "test_large_files", quick=1)
 class TestOnDirectories(Thinned):
     def make_backend(self, tmp_path):
-        return open_backend(FilesystemBackend(tmp_path, virtual_mode=True), OpenOptions())
+        return open_backend(Subclass(tmp_path, virtual_mode=True), OpenOptions())
 
 
 @pytest.mark.variants("test_each_call_fails", "test_large_files", slow=1)
@@ -74,7 +78,7 @@ async def test_a_rollback_spans_the_routes_of_a_composite(disk):
 
 def test_a_kill_is_recovered(disk):
     disk.fill(OLD)
-    backend = FilesystemBackend(disk.root)
+    backend = Subclass(disk.root)
     crash(backend, lambda tx: [tx.write(*file) for file in NEW.items()], lease=LEASE)
     assert disk.files() == NEW
     with sync.open_store(backend, lease=LEASE) as store:
@@ -137,12 +141,32 @@ def test_the_state_of_a_running_graph(how, fails):
     assert files == ({"/a": "old"} if fails else {"/a": "new", "/b": "new"})
 
 
-def test_the_root(disk):
-    with sync.transaction(FilesystemBackend(disk.root), storage_options={"root": "/w/"}) as tx:
+def test_private_files_behind_a_filesystem_backend_stay_private(disk):
+    disk.fill({"replaced": b"secret", "moved": b"secret"})
+    for name in disk.files():
+        (disk.root / name).chmod(0o600)
+    with sync.transaction(FilesystemBackend(disk.root), undoable=True) as tx:
+        tx.write("replaced", "new")
+        tx.move("moved", "there")
+    copies = [p for p in disk.root.rglob("*") if p.is_file() and b"secret" in p.read_bytes()]
+    assert len(copies) > 1 and not any(p.stat().st_mode & 0o077 for p in copies)
+
+
+def test_a_store_that_was_begun_through_the_protocol_keeps_its_history(disk):
+    with sync.transaction(Subclass(disk.root), undoable=True) as tx:
+        tx.write("a", "one")
+    with sync.open_store(FilesystemBackend(disk.root)) as store:
+        store.undo(tx.result.id)
+    assert disk.files() == {}
+
+
+@pytest.mark.parametrize("kind", [FilesystemBackend, Subclass])
+def test_the_root(disk, kind):
+    with sync.transaction(kind(disk.root), storage_options={"root": "/w/"}) as tx:
         tx.write("a", "one")
     assert (disk.root / "w/a").read_bytes() == b"one"
     assert [path.name for path in disk.root.iterdir()] == ["w"]
-    unconfined = FilesystemBackend(disk.root / "w", virtual_mode=False)
+    unconfined = kind(disk.root / "w", virtual_mode=False)
     with sync.open_store(unconfined, read_only=True) as store:
         assert (store.list(), store.read("a")) == (["a"], b"one")
 

@@ -252,6 +252,7 @@ def _open_agent_backend(backend: Any, options: OpenOptions) -> Backend:
         raise InvalidInputError("a SagaBackend is in a store already; open its target instead")
     if unknown := sorted(options.storage_options.keys() - {"root"}):
         raise InvalidInputError(f"a deepagents backend has no option {unknown[0]!r}, only 'root'")
+    from deepagents.backends import FilesystemBackend
     from deepagents.backends.protocol import BackendProtocol
 
     # Found out later, this would leave a transaction that can be neither finished nor undone.
@@ -260,6 +261,12 @@ def _open_agent_backend(backend: Any, options: OpenOptions) -> Backend:
         if getattr(type(backend), name) is getattr(BackendProtocol, name):
             raise UnsupportedError(f"{type(backend).__name__} has no {name}(); implement it")
     driver = agents.Agents(backend, options.storage_options.get("root"))
+    if type(backend) is FilesystemBackend:
+        # Its protocol has no modes, so anyone could read a private file's backup.
+        root = f"{backend.cwd}{driver.root}" if backend.virtual_mode else driver.root or "/"
+        # A store that was begun through the protocol keeps its journals and history that way.
+        if not os.path.isdir(f"{root}/.saga/open"):
+            return _open_local(root, options)
     return FsspecBackend(Remote(driver, driver.location, redact, options.lease), options)
 
 
