@@ -57,6 +57,10 @@ class StagedFile(Struct, frozen=True, eq=False, gc=False):
     def kind(self) -> Kind:
         return Kind.FILE if self.link is None else Kind.LINK
 
+    def only_extends(self, path: str) -> bool:
+        """Whether it is the stored file at ``path`` with more at its end, and no other change."""
+        return (self.base, self.like, self.mode, self.executable) == (path, None, None, None)
+
     def plus(self, part: Part) -> StagedFile:
         return replace(self, chain=(part, self.chain))
 

@@ -50,12 +50,7 @@ class Member:
     def only_appends(self, path: str) -> bool:
         """Whether it appends there, and relies on nothing in the file."""
         file = self.changes.staged.files.get(path)
-        is_plain = file is not None and (file.base, file.mode, file.executable) == (
-            path,
-            None,
-            None,
-        )
-        return is_plain and path not in self.changes.reads.entries
+        return bool(file and file.only_extends(path)) and path not in self.changes.reads.entries
 
     def seen(self) -> Iterator[tuple[str, tuple[Entry, str | None]]]:
         """What it has read, and in which version if that matters."""

@@ -113,7 +113,7 @@ class Planner:
             for path, file in files.items()
             if self.backend.capabilities.native_append
             and file is not None
-            and (file.base, file.like, file.mode, file.executable) == (path, None, None, None)
+            and file.only_extends(path)
             and (path not in by_path or by_path[path][-1].action is Action.APPEND)
         ]
         unknown = [path for path in appends if path not in self.found]

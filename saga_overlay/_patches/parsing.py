@@ -43,11 +43,6 @@ _CHANGE: Final = re.compile(r"(?![-+] \S|-[->])[-+]")
 _DIFF_FENCE: Final = re.compile(r"[`~]+ *(u?diff|patch)\b")
 
 
-def paths_of(text: str | bytes) -> list[str]:
-    """Each path that a patch reads or changes, sorted."""
-    return sorted({path for patch in parse(text) for path in (patch.old, patch.new) if path})
-
-
 def parse(given: str | bytes, tick: Tick = no_tick) -> list[FilePatch]:
     text = _dedented(_text(given))
     if is_converted := bool(_SAVED_WITH_CRLF.search(text)):

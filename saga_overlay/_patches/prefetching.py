@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import BinaryIO, Final
 
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.spelling import Fold
+from saga_overlay._changes.wrapper import Wrapper
 from saga_overlay._model.paths import with_ancestors
 from saga_overlay._patches.model import FilePatch
 from saga_overlay.backend import Entry, Kind, Readable, Skip, Tick, no_tick
@@ -39,18 +39,10 @@ async def prefetch(patches: Sequence[FilePatch], changes: ChangeSet) -> Readable
     return await changes.base.look(paths, fetch) if paths else store
 
 
-class _Prefetched(Readable):
+class _Prefetched(Wrapper):
     def __init__(self, store: Readable, entries: dict[str, Entry], held: dict[str, bytes]) -> None:
-        self._store, self._entries, self._held = store, entries, held
-        self.capabilities = store.capabilities
-
-    @property
-    def location(self) -> str:
-        return self._store.location
-
-    @property
-    def fold(self) -> Fold | None:
-        return self._store.fold
+        super().__init__(store)
+        self._entries, self._held = entries, held
 
     def inspect(
         self,

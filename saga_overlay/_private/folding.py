@@ -100,7 +100,7 @@ class Folding:
         # One that finds no file is still an append: another may create the file first.
         appends = operation.action is Action.APPEND or (
             operation.before.kind is Kind.MISSING
-            and (file.base, file.like, file.mode, file.executable) == (operation.path, *[None] * 3)
+            and file.only_extends(operation.path)
             and not (record.action or record.removes_directory)
         )
         if appends and record.pieces:

@@ -24,7 +24,7 @@ class DoneBeforeError(Exception):
 
 
 @dataclass
-class Once:
+class ChangeKey:
     key: str
     #: What a later attempt is to get, as JSON. It is asked for once the changes are staged.
     result: Callable[[], object]

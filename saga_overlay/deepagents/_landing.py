@@ -18,7 +18,7 @@ from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay.deepagents import _git
 from saga_overlay.deepagents._graph import current_task
 from saga_overlay.deepagents._handle import StoreHandle, Terms, scopes
-from saga_overlay.deepagents._keys import DoneBeforeError, Once, key_of
+from saga_overlay.deepagents._keys import ChangeKey, DoneBeforeError, key_of
 from saga_overlay.deepagents._runs import current_place
 from saga_overlay.deepagents._tasks import task_name
 
@@ -77,7 +77,7 @@ async def change(handle: StoreHandle, operation: Operation) -> object:
 
 async def once_for(
     operations: Sequence[object], result: Callable[[], object], handle: StoreHandle
-) -> Once | None:
+) -> ChangeKey | None:
     """A task that starts over asks for the same changes, in the same order.
 
     Raises :class:`DoneBeforeError` if it is resumed, and has made these.
@@ -85,7 +85,7 @@ async def once_for(
     if (place := current_place()) is None or (task := task_name()) is None:
         return None
     place.run.counts[change := key_of("change", task, operations)] += 1
-    once = Once(f"{change} {place.run.counts[change]}", result)
+    once = ChangeKey(f"{change} {place.run.counts[change]}", result)
     if place.run.resumes:
         await once.check(await handle.target(), handle.terms().wait_timeout)
     return once
@@ -116,7 +116,7 @@ async def _change_artifacts(handle: StoreHandle, operation: Operation) -> object
 async def land(
     parts: Sequence[Part],
     *,
-    once: Once | None = None,
+    once: ChangeKey | None = None,
     also: Callable[[Transaction], None] | None = None,
 ) -> None:
     """All of them, or none. Those that go to a store are one transaction.

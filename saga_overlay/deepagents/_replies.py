@@ -22,7 +22,7 @@ from langgraph.types import Command
 
 from saga_overlay.deepagents._block import Keeper
 from saga_overlay.deepagents._handle import StoreHandle
-from saga_overlay.deepagents._keys import DoneBeforeError, Once, key_of
+from saga_overlay.deepagents._keys import ChangeKey, DoneBeforeError, key_of
 from saga_overlay.deepagents._landing import land
 from saga_overlay.deepagents._runs import current_place
 from saga_overlay.deepagents._tasks import task_name
@@ -42,7 +42,7 @@ class Replies:
             target = await handle.target()
             if self.may_be_repeated and not target._read_only and (key := self._key()):
                 try:
-                    await Once(key, lambda: None).check(target, handle.terms().wait_timeout)
+                    await ChangeKey(key, lambda: None).check(target, handle.terms().wait_timeout)
                 except DoneBeforeError as done:
                     return self.decode(done.result)
         return None
@@ -50,7 +50,7 @@ class Replies:
     def keeper(self, outcome: Reply | GraphBubbleUp) -> Keeper:
         if isinstance(outcome, GraphBubbleUp) or (key := self._key()) is None:
             return land
-        return functools.partial(land, once=Once(key, functools.partial(_encode, outcome)))
+        return functools.partial(land, once=ChangeKey(key, functools.partial(_encode, outcome)))
 
     def decode(self, result: object) -> Reply:
         """It is plain JSON, since nothing that a store names may be imported."""

@@ -142,7 +142,7 @@ class Drafted:
 
         async def drop(tx: so.Transaction) -> None:
             # Under this claim no late activity can add a step.
-            await tx._coordinator.locks.reserve({tx._branch: folder.whole()}, briefly=False)
+            await tx._reserve(folder.whole())
             await self._compensate()
             await heads.stage_drop(tx._private(), folder)
 

@@ -8,7 +8,6 @@ import pytest
 import saga_overlay as so
 from saga_overlay._model import limits
 from saga_overlay._patches import placing
-from saga_overlay._patches.parsing import paths_of
 from tests.patches.support import diff, envelope, patched, refusal, update
 
 BOM = b"\xef\xbb\xbf"
@@ -68,7 +67,6 @@ FORMS = {
 @pytest.mark.parametrize("patch", [PLAIN, ENVELOPE], ids=["unified", "envelope"])
 def test_each_form_gives_the_same_files(patch, form):
     assert patched(OLD, FORMS[form](patch)) == NEW
-    assert paths_of(FORMS[form](patch)) == ["d/new", "f", "gone"]
 
 
 TWINS = b"class A:\n  def f():\n    x\n  def g():\n    x\nclass B:\n  def f():\n    x\n"
