@@ -43,10 +43,10 @@ def _delete_every_verdict(original, session, *args, **kwargs):
 
 
 @_guard("claim-rule", Claims, "acquire")
-def _look_before_claiming(original, claims, wanted, **kwargs):
+def _look_before_claiming(original, claims, wanted, send):
     obstacle = claims._look(claims.held.uncovered(wanted))
     with mock.patch.object(claims, "_look", lambda _: obstacle):
-        return original(claims, wanted, **kwargs)
+        return original(claims, wanted, send)
 
 
 @_guard("verdict-deleted-last", RemoteSession, "finish")
