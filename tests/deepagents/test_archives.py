@@ -164,7 +164,7 @@ def test_a_read_error_in_a_bucket(status, bucket, proxy):
 
     def rule(request):
         reads = request.method in ("GET", "HEAD") and about(request, ARCHIVE)
-        if reads and "list-type" not in request.target and not refused:
+        if reads and "list-type" not in request.target and not (refused and status == 503):
             refused.append(request)
             return Answer(status)
         return None
@@ -173,6 +173,7 @@ def test_a_read_error_in_a_bucket(status, bucket, proxy):
         proxy.rule = rule
         with pytest.raises(so.StorageError) if status == 403 else contextlib.nullcontext():
             archiver(backend)("one")
+        proxy.rule = None
         archiver(backend)("two")
     assert refused and sections(bucket, b"history") == ["one", "two"][status == 403 :]
 
