@@ -35,7 +35,7 @@ class Throttle:
         return now
 
     def leave(self, id: str) -> None:
-        del self._running[id]
+        self._running.pop(id, None)  # Two calls of one transaction may have entered side by side.
         if self._ended is not None:
             self._ended.set()
 
