@@ -7,13 +7,12 @@ silent server may never return. To leave in the midst of one is as safe as to be
 import atexit
 import contextlib
 import os
-import queue
 import resource
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Final, NoReturn, Protocol
 
 from saga_overlay._cli.output import Report
@@ -82,8 +81,9 @@ class Watchdog:
         self._stopped = stopped
         self._show = show
         self._signal: signal.Signals | None = None
-        #: Unlike an event, it may be used in a signal handler.
-        self._alarm = queue.SimpleQueue[int]()
+        #: A pipe of signal numbers. Unlike an event, it may be used in a signal handler.
+        self._heard, self._alarm = os.pipe()
+        os.set_blocking(self._alarm, False)
         self._cancel: Callable[[], object] | None = None
         #: Taken for good by the thread that prints the report.
         self._last_word = threading.Lock()
@@ -96,11 +96,18 @@ class Watchdog:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As nohup leaves it.
             numbers.append(signal.SIGHUP)
-        threading.Thread(target=self._watch, name="saga-overlay", daemon=True).start()
-        for number in numbers if relay is None else ():
-            signal.signal(number, self._receive)
-            # As it shuts down, Python puts the default back in place of a handler.
-            atexit.register(signal.signal, number, signal.SIG_IGN)
+        if relay is None:
+            # A handler waits for the main thread, whose long call is not interrupted by a signal
+            # that came just before it or went to another thread. The pipe is written at once.
+            signal.set_wakeup_fd(self._alarm, warn_on_full_buffer=False)
+            for number in numbers:
+                signal.signal(number, self._receive)
+                # As it shuts down, Python puts the default back in place of a handler.
+                atexit.register(signal.signal, number, signal.SIG_IGN)
+            os.register_at_fork(after_in_child=lambda: _restore_defaults(numbers))
+        threading.Thread(
+            target=self._watch, args=(numbers,), name="saga-overlay", daemon=True
+        ).start()
 
     @contextlib.contextmanager
     def cancelling(self, cancel: Callable[[], object]) -> Iterator[None]:
@@ -120,12 +127,15 @@ class Watchdog:
     def _receive(self, number: int, frame: object = None) -> None:
         if self._signal is None:
             self._signal = signal.Signals(number)
-            self._alarm.put(number)
+            os.write(self._alarm, bytes([number]))
             if self._cancel is not None:
                 self._cancel()
 
-    def _watch(self) -> NoReturn:
-        number = self._alarm.get()
+    def _watch(self, numbers: Collection[int]) -> NoReturn:
+        while self._signal is None:
+            if (heard := os.read(self._heard, 1)[0]) in numbers:
+                self._receive(heard)
+        number = self._signal
         time.sleep(_GRACE)
         while not self._last_word.locked() and self._is_rolling_back():
             time.sleep(_GRACE)
@@ -145,6 +155,13 @@ class Watchdog:
             self._exit_code = report.exit_code
         self._exit_code = self._show(report)
         return self._exit_code
+
+
+def _restore_defaults(numbers: Collection[int]) -> None:
+    """A signal to a child that a step has forked is not one to the command."""
+    signal.set_wakeup_fd(-1)
+    for number in numbers:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def finishes_within(seconds: float, work: Callable[[], object]) -> bool:

@@ -196,10 +196,29 @@ def test_while_git_does_not_answer(disk, source, tmp_path):
 
 @pytest.mark.slow
 def test_while_a_module_of_steps_is_imported(disk, tmp_path):
-    fill(tmp_path, {"slow.py": b"import time; open('began', 'w'); time.sleep(600)"})
+    # The signal misses the sleep, as one does that comes just before it or goes to another thread.
+    deaf = b"import signal, time; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); "
+    fill(tmp_path, {"slow.py": deaf + b"open('began', 'w'); time.sleep(600)"})
     with running("recover", disk.root, "--steps=slow:step", "--json", cwd=tmp_path) as process:
         until((tmp_path / "began").exists, process)
         assert "run it again" in stop(process)
+
+
+@pytest.mark.slow
+def test_signals_that_a_module_of_steps_uses_for_itself(disk, tmp_path):
+    source = b"""
+import os, signal, time
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.raise_signal(signal.SIGUSR1)
+if os.fork() == 0:
+    signal.raise_signal(signal.SIGTERM)
+    os._exit(0)
+time.sleep(1.5)
+steps = []
+"""
+    fill(tmp_path, {"own.py": source})
+    disk.fill({"a": b"old"})
+    assert cli("recover", disk.root, "--steps=own:steps", cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.slow
