@@ -9,6 +9,9 @@ from pathlib import Path
 
 PROJECT = Path(__file__).parents[2]
 
+SCHEDULES = 100_000
+CORES = os.cpu_count() or 1
+
 WITH_SERVERS = ["-m", "tests.services.run", "--", sys.executable]
 
 #: The arguments for Python that run each part.
@@ -17,7 +20,7 @@ PARTS = {
     "power": ["-m", "pytest", "-q", "tests/campaign/power"],
     "model": ["-m", "pytest", "-q", "tests/campaign/stateful"],
     "fuzz": ["-m", "pytest", "-q", "tests/campaign/fuzz"],
-    "simulation": ["-m", "tests.simulation", "--schedules", "100000"],
+    "simulation": ["-m", "tests.simulation", "--schedules", str(SCHEDULES), "--jobs", str(CORES)],
 }
 
 
@@ -35,7 +38,7 @@ def main():
         print(f"\n== {part}", flush=True)
         began, command = time.monotonic(), [sys.executable, *PARTS[part]]
         if part == "simulation":
-            command += ["--first", str(100_000 * arguments.seed)]
+            command += ["--first", str(SCHEDULES * arguments.seed)]
         code = subprocess.run(command, cwd=PROJECT, env=os.environ | settings).returncode
         results[part] = code, time.monotonic() - began
     print()

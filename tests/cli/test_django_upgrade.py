@@ -40,7 +40,7 @@ def trees(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1100)
+@pytest.mark.timeout(amount(quick=600, campaign=3600))
 def test_killed_at_random_moments(tmp_path, trees):
     repo, chance = Disk(tmp_path / "repo"), random.Random(0)
 

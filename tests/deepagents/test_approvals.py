@@ -30,6 +30,7 @@ from tests.deepagents.support import (
 from tests.deepagents.test_resuming import cut, once
 from tests.support.processes import die, killed_at_write, start, was_killed
 from tests.support.sweeps import points
+from tests.support.trees import Disk
 
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 REJECT = Command(resume={"decisions": [{"type": "reject"}]})
@@ -318,7 +319,7 @@ def test_an_edit_during_the_pause_is_a_conflict_that_loses_nothing(disk):
 
 @pytest.mark.campaign
 @pytest.mark.parametrize("block", [0, 1])
-def test_killed_at_each_write(disk, tmp_path, calls, block):
+def test_killed_at_each_write(tmp_path, calls, block):
     def attempt(given):
         with process(disk, folder) as (backend, graph), backend.transaction():
             return graph.invoke(given, THREAD, durability="sync")
@@ -326,8 +327,8 @@ def test_killed_at_each_write(disk, tmp_path, calls, block):
     outcomes = set()
     for n in points():
         (folder := tmp_path / str(n)).mkdir()
-        (disk.root / "new.md").unlink(missing_ok=True)
-        disk.fill(OLD)
+        # In one store, the drafts that earlier kills have left would add writes without end.
+        (disk := Disk(folder / "root")).fill(OLD)
         if block:
             attempt(GO)
         killed = killed_at_write(calls, n, lambda: attempt(APPROVE if block else GO))
