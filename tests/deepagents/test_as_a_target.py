@@ -2,7 +2,7 @@
 
 import pytest
 from deepagents.backends import CompositeBackend, FilesystemBackend, StateBackend, StoreBackend
-from deepagents.backends.protocol import BackendProtocol, FileDownloadResponse
+from deepagents.backends.protocol import BackendProtocol, FileDownloadResponse, FileUploadResponse
 from langchain_core.tools import tool
 from langgraph.store.memory import InMemoryStore
 
@@ -141,15 +141,44 @@ def test_the_state_of_a_running_graph(how, fails):
     assert files == ({"/a": "old"} if fails else {"/a": "new", "/b": "new"})
 
 
-def test_private_files_behind_a_filesystem_backend_stay_private(disk):
-    disk.fill({"replaced": b"secret", "moved": b"secret"})
-    for name in disk.files():
+def in_a_composite(root):
+    return CompositeBackend(FilesystemBackend(root), {"/memories/": in_a_store()})
+
+
+@pytest.mark.parametrize("kind", [FilesystemBackend, Subclass, in_a_composite])
+def test_private_files_behind_a_filesystem_backend_stay_private(disk, kind):
+    def modes():
+        found = [p for p in disk.root.rglob("*") if p.is_file() and b"secret" in p.read_bytes()]
+        return [path.stat().st_mode & 0o777 for path in found]
+
+    disk.fill(old := dict.fromkeys(["replaced", "moved", "deleted"], b"secret"))
+    for name in old:
         (disk.root / name).chmod(0o600)
-    with sync.transaction(FilesystemBackend(disk.root), undoable=True) as tx:
-        tx.write("replaced", "new")
-        tx.move("moved", "there")
-    copies = [p for p in disk.root.rglob("*") if p.is_file() and b"secret" in p.read_bytes()]
-    assert len(copies) > 1 and not any(p.stat().st_mode & 0o077 for p in copies)
+    (disk.root / "there").write_text("open to all")
+    with sync.open_store(kind(disk.root)) as store:
+        with store.transaction(undoable=True) as tx:
+            tx.write("replaced", "new")
+            tx.delete("there")
+            tx.move("moved", "there")
+            tx.delete("deleted")
+        assert len(modes()) > 1 and set(modes()) == {0o600}
+        store.undo(tx.result.id)
+    assert disk.files() == old | {"there": b"open to all"} and set(modes()) == {0o600}
+    assert (disk.root / ".saga").stat().st_mode & 0o077 == 0 or kind is FilesystemBackend
+
+
+def test_a_private_file_is_not_begun_where_the_backend_refuses_it(disk):
+    class Refusing(FilesystemBackend):
+        def upload_files(self, files):
+            if files[0][0] == "/there":
+                return [FileUploadResponse(path="/there", error="permission_denied")]
+            return super().upload_files(files)
+
+    disk.fill({"a": b"secret"})
+    (disk.root / "a").chmod(0o600)
+    with pytest.raises(so.StorageError), sync.transaction(Refusing(disk.root)) as tx:
+        tx.move("a", "there")
+    assert disk.files() == {"a": b"secret"}
 
 
 def test_a_store_that_was_begun_through_the_protocol_keeps_its_history(disk):

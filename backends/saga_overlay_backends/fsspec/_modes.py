@@ -32,7 +32,7 @@ class Modes:
     def of_file(self, item: Staging, old: int | None) -> int | None:
         """The mode to write it with. ``None`` leaves that to the server."""
         if not self._remote.driver.directories:
-            return None
+            return old
         if old is None:
             if item.mode is None and not (item.executable or item.restricts):
                 return None

@@ -262,7 +262,7 @@ def _open_agent_backend(backend: Any, options: OpenOptions) -> Backend:
             raise UnsupportedError(f"{type(backend).__name__} has no {name}(); implement it")
     driver = agents.Agents(backend, options.storage_options.get("root"))
     if type(backend) is FilesystemBackend:
-        # Its protocol has no modes, so anyone could read a private file's backup.
+        # Nothing stands between it and the directory, where far more can be promised.
         root = f"{backend.cwd}{driver.root}" if backend.virtual_mode else driver.root or "/"
         # A store that was begun through the protocol keeps its journals and history that way.
         if not os.path.isdir(f"{root}/.saga/open"):

@@ -15,6 +15,7 @@ from typing import Any, Final
 from fsspec import AbstractFileSystem
 
 from saga_overlay.backend import (
+    STATE_DIRECTORY,
     Attributes,
     InvalidInputError,
     Kind,
@@ -23,6 +24,7 @@ from saga_overlay.backend import (
     Upload,
     ancestors,
 )
+from saga_overlay_backends.fsspec._drivers.agent_disk import AgentDisk
 from saga_overlay_backends.fsspec._drivers.base import Skip, WholeUpload
 from saga_overlay_backends.fsspec._drivers.generic import Generic
 
@@ -61,6 +63,7 @@ class Agents(Generic):
             raise InvalidInputError(f"root must be a path such as '/workspace', not {root!r}")
         super().__init__(_Client(backend), "/".join(["", *filter(None, root.split("/"))]))
         self.part = self.whole = 256 << 20
+        self._disk = AgentDisk(backend)
 
     @property
     def location(self) -> str:
@@ -81,8 +84,9 @@ class Agents(Generic):
 
     def get(self, key: str, start: int, end: int) -> tuple[Stat, bytes] | None:
         with self.calling():
-            data = self._download(key)
-        return None if data is None else (_stat(len(data)), data[start:end])
+            if (data := self._download(key)) is None:
+                return None
+            return _stat(len(data), self._disk.closed_mode(self.path(key))), data[start:end]
 
     def page(
         self, prefix: str, most: int, token: str | None, skip: Skip | None
@@ -92,7 +96,7 @@ class Agents(Generic):
     def put(
         self, key: str, data: bytes, attributes: Attributes, expect: str | None, scratch: str
     ) -> str:
-        with self._changing():
+        with self._changing(), self._disk.closing(self.path(key), attributes.mode):
             (response,) = self._fs.call("upload_files", [(self.path(key), data)])
             if response.error == "is_directory" and not self._has_files_below(key):
                 self._delete(key)
@@ -114,7 +118,9 @@ class Agents(Generic):
             self._delete(key)
 
     def make_root(self) -> None:
-        """Writing a file makes its parents."""
+        """Writing a file makes its parents, but would leave the copies of files open to all."""
+        with self._changing():
+            self._disk.make_private_directory(self.path(STATE_DIRECTORY))
 
     def path(self, key: str) -> str:
         return f"{self.root}/{key}"
@@ -165,8 +171,8 @@ class Agents(Generic):
         return list(result.entries or ())
 
 
-def _stat(size: int) -> Stat:
-    return Stat(kind=Kind.FILE, size=size, version=str(size), attributes=Attributes())
+def _stat(size: int, mode: int | None = None) -> Stat:
+    return Stat(kind=Kind.FILE, size=size, version=str(size), attributes=Attributes(mode=mode))
 
 
 def _check(error: str | None) -> None:

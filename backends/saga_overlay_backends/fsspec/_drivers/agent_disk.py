@@ -1,0 +1,60 @@
+"""Keeps private files private behind a deepagents backend, whose protocol has no modes.
+
+A ``FilesystemBackend`` makes each new file readable by all, so also a backup, a moved file and one
+that a rollback puts back. Other backends have no paths on this machine, so they are left alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+class AgentDisk:
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def closed_mode(self, path: str) -> int | None:
+        """The file's mode, if that keeps someone from reading it."""
+        if (local := self._local(path)) is not None:
+            with contextlib.suppress(FileNotFoundError):
+                if (mode := stat.S_IMODE(local.stat().st_mode)) & 0o044 != 0o044:
+                    return mode & 0o777
+        return None
+
+    @contextlib.contextmanager
+    def closing(self, path: str, mode: int | None) -> Iterator[None]:
+        """Around an upload, which keeps the mode of a file that is there."""
+        if mode is None or (local := self._local(path)) is None:
+            yield
+            return
+        local.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not os.path.lexists(local)
+        if is_new:
+            local.touch(0o600, exist_ok=False)
+        elif local.is_file() and self.closed_mode(path) != mode:
+            local.chmod(0o600)
+        try:
+            yield
+        except BaseException:
+            if is_new and not local.stat().st_size:  # The backend has refused it.
+                local.unlink()
+            raise
+        if self.closed_mode(path) != mode:
+            local.chmod(mode)
+
+    def make_private_directory(self, path: str) -> None:
+        if (local := self._local(path)) is not None:
+            local.mkdir(0o700, parents=True, exist_ok=True)
+
+    def _local(self, path: str) -> Path | None:
+        """Both names are private to deepagents, and a subclass may give either another answer."""
+        backend = self._backend
+        while hasattr(backend, "_get_backend_and_key"):
+            backend, path = backend._get_backend_and_key(path)
+        found = backend._resolve_path(path) if hasattr(backend, "_resolve_path") else None
+        return found if isinstance(found, Path) else None
