@@ -51,12 +51,15 @@ class Content(Protocol):
         """After ``finish``, or in its place. If it is ``lost``, nobody has been told so."""
 
 
+#: These tell that the data has run out, and not that something has failed.
+_ENDS: Final = (StopIteration, StopAsyncIteration, GeneratorExit)
+
 #: That of each open file. The collector would close what it is kept in before the file itself.
 _in_use: Final[set[Content]] = set()
 
 
 class Writer(io.BufferedIOBase):
-    """The file changes when this is closed, unless a write has failed or its block raises."""
+    """The file changes when this is closed, unless a write has failed or an error is under way."""
 
     _is_closed = True
 
@@ -101,17 +104,22 @@ class Writer(io.BufferedIOBase):
 
     def close(self) -> None:
         error = sys.exception()
-        if error is not None and error is not self._earlier_error and _is_leaving_block(error):
-            if not self._is_closed:
-                logger.warning(
-                    "%r is not written, since the block that closed it raised", self.path
-                )
-            self.discard()
+        if error is None or error is self._earlier_error or isinstance(error, _ENDS):
+            if self._take():
+                try:
+                    self._finish()
+                finally:
+                    self._release()
         elif self._take():
-            try:
-                self._finish()
-            finally:
-                self._release()
+            self._release()
+            logger.warning("%r is not written, since it was closed after an error", self.path)
+            if not _is_leaving_block(error):
+                # In a ``finally`` it was on its way anyway. An ``except`` must not go on unaware.
+                error.add_note(
+                    f"{self.path!r} is not written, since this error may have cut it short; "
+                    "if the file is whole, close it after the except block"
+                )
+                raise error
 
     def discard(self) -> None:
         """Close it, and leave the file as it was."""
@@ -195,7 +203,7 @@ def _is_leaving_block(error: BaseException) -> bool:
     """Whether the caller is the end of a ``with`` block that has raised ``error``.
 
     The blocks of ``fsspec.open``, pandas and pyarrow close their file however they end, and do not
-    pass the error on. The error alone proves nothing: ``except EOFError:`` may close a whole file.
+    pass the error on. They have more to close, so they must not be interrupted.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

@@ -239,7 +239,32 @@ def test_a_librarys_block_that_raises_does_not_write_its_file(disk):
     assert disk.files() == {"old": b"old"}
 
 
-def test_a_file_that_is_closed_while_an_error_is_handled_is_written(disk):
+@pytest.mark.parametrize("mode", [{"mode": "wb"}, {"mode": "w", "compression": "gzip"}], ids=str)
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_a_file_that_is_closed_in_a_finally_after_an_error_is_not_written(disk, mode, error):
+    disk.fill({"old": b"old"})
+    file = SagaFileSystem(disk.root).open("old", **mode)
+    with pytest.raises(error, match="'old' is not written"):
+        try:
+            file.write(b"half" if "b" in mode["mode"] else "half")
+            raise error
+        finally:
+            file.close()
+    assert disk.files() == {"old": b"old"} and file.closed
+
+
+def test_a_handler_that_closes_a_file_is_told_that_it_is_not_written(disk):
+    file = SagaFileSystem(disk.root).open("a", "wb")
+    try:
+        raise EOFError
+    except EOFError:
+        with pytest.raises(EOFError, match="close it after the except block"):
+            file.close()
+        file.close()
+    assert disk.files() == {}
+
+
+def test_errors_that_have_not_cut_a_file_short(disk):
     class Reporting(contextlib.nullcontext):
         def __exit__(self, *error):
             with contextlib.closing(fs.open("report", "wb")) as report:
@@ -249,10 +274,10 @@ def test_a_file_that_is_closed_while_an_error_is_handled_is_written(disk):
     file = fs.open("whole", "wb")
     try:
         with Reporting():
-            raise EOFError
-    except EOFError:
-        with contextlib.closing(file):
-            file.write(b"all")
+            next(iter(()))
+    except StopIteration:
+        file.write(b"all")
+        file.close()
     assert disk.files() == {"report": b"failed", "whole": b"all"}
 
 
