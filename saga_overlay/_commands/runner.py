@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Final, Literal, NamedTuple, TypeAlias, get_args
 
 from saga_overlay._changes.change_set import ChangeSet
+from saga_overlay._commands.environments import has_project, importing_from
 from saga_overlay._commands.harvest import Harvest
 from saga_overlay._commands.outside import Outside
 from saga_overlay._commands.process import Launch, NoEntranceError, Process
@@ -28,7 +29,7 @@ Isolation: TypeAlias = Literal["auto", "overlay", "copy"]
 
 COPY_MEANS: Final = (
     "that costs the tree's size, and an absolute path to the root that is kept in a file, as by "
-    "an editable install in an environment outside the root, still reaches the real files"
+    "a CMake build directory, still reaches the real files"
 )
 
 
@@ -233,6 +234,8 @@ class _Job:
         if workspace.relocation is not None:
             texts = workspace.relocation.texts([*words, *env.values()], env.get("HOME"))
             words, env = texts[: len(words)], dict(zip(env, texts[len(words) :], strict=True))
+            if has_project(workspace.placed):
+                env = importing_from(top, str(self._scene.store.local_root), env)
         instant = workspace.hand_over()
         if workspace.overlayfs is not None:
             top = str(self._scene.store.local_root)

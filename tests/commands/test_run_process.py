@@ -141,6 +141,42 @@ def test_an_environment_in_the_root_does_not_reach_the_real_files(site, install)
     assert site.files() == before | changed
 
 
+FINDER = """
+import importlib.util, sys
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name in ("tool", "gone"):
+            return importlib.util.spec_from_file_location(name, {!r} + name + "/__init__.py")
+
+sys.meta_path.append(Finder)
+"""
+
+
+@pytest.mark.parametrize("install", ["path", "finder"])
+def test_an_environment_outside_the_root_does_not_reach_the_real_files(site, install):
+    old = b"raise SystemExit('the old code')"
+    site.plant({"pyproject.toml": b"", "src/tool/__init__.py": old, "src/gone/__init__.py": old})
+    venv.create(home := site.folder / "environment", symlinks=True)
+    [packages] = home.glob("lib/*/site-packages")
+    line = f"{site.root}/src" if install == "path" else "import __editable___tool_finder"
+    (packages / "tool.pth").write_text(line)
+    (packages / "__editable___tool_finder.py").write_text(FINDER.format(f"{site.root}/src/"))
+    (site.folder / "sitecustomize.py").write_text("print('their own')")
+    program = "import importlib.util, tool.new; print(importlib.util.find_spec('gone'))"
+    before = site.files()
+    with site.transaction() as tx:
+        tx.write("src/tool/__init__.py", "")
+        tx.write("src/tool/new.py", "open(__file__ + '.out', 'w')")
+        if install == "path" or site.isolation == "copy":
+            tx.delete("src/gone", recursive=True)
+        done = tx.sh([home / "bin/python", "-Bc", program], env={"PYTHONPATH": str(site.folder)})
+        assert done.stdout.startswith(b"their own\n") and site.files() == before
+        assert done.stdout.endswith(b"None\n") != tx.exists("src/gone")
+    assert "src/tool/new.py.out" in site.files()
+
+
 def test_a_path_that_a_command_writes_into_text_names_the_root(site):
     with site.transaction() as tx:
         tx.sh('echo "$PWD/made" > where')
@@ -476,7 +512,7 @@ def test_auto_goes_on_with_a_copy_and_says_so(site, caplog):
             tx.sh("true")
         assert [tx.run_process("cat mounted/a | tee b").stdout for _ in range(2)] == [b"1", b"1"]
     [warning] = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    assert "mount below the root" in warning and "editable install" in warning
+    assert "mount below the root" in warning and "the real files" in warning
 
 
 @only("overlay")
