@@ -2,8 +2,11 @@
 
 import random
 
+import pytest
+
 from saga_overlay._commit.wait_queue import WaitQueue
 from saga_overlay._protocol.claims import Footprint
+from saga_overlay._runtime.throttle import Throttle
 
 PATHS = ["", "a", "a/b", "a/b/c", "a/d", "e", "f", "g/h", "g/i", ".saga/private/keys/k.entry"]
 
@@ -23,3 +26,13 @@ def test_it_finds_the_nearest_that_is_in_the_way():
         assert (found and found[0].id) == nearest
         held_up.append(nearest is not None)
     assert 200 < sum(held_up) < 1800
+
+
+@pytest.mark.asyncio
+async def test_two_calls_of_one_transaction_leave_the_throttle():
+    throttle = Throttle()
+    for _ in range(2):
+        await throttle.enter("one", is_group=False)
+    for _ in range(2):
+        throttle.leave("one")
+    assert throttle.is_idle
