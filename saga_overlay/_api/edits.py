@@ -38,7 +38,7 @@ class Edits(Files):
                 data = await self._changes.use(name, functools.partial(read_whole, name))
                 edit = functools.partial(edits.edit, name, data, old, new, replace_all)
                 edited, count = await io(edit)
-                part = await self._keep(name, edited)
+                part = await self._intake.keep(name, edited)
                 self._gate.check()
                 if not watch.has_changed():
                     self._changes.staged.write(name, part)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import (
     Any,
     BinaryIO,
     Concatenate,
-    Final,
     Literal,
     ParamSpec,
     TypeAlias,
@@ -22,9 +20,10 @@ from typing import (
 from msgspec.structs import replace as with_fields
 
 from saga_overlay._api.gate import Gate
-from saga_overlay._api.streams import Bytes, Reader, Writer, to_bytes
+from saga_overlay._api.intake import Data, Intake
+from saga_overlay._api.streams import Reader, Writer
 from saga_overlay._changes.change_set import ChangeSet
-from saga_overlay._changes.content import HASHED_BESIDE, beside, chunks, open_local
+from saga_overlay._changes.content import HASHED_BESIDE
 from saga_overlay._changes.git_diff import diff_text
 from saga_overlay._changes.refusals import lacks_links, not_a_directory, not_a_file, require_file
 from saga_overlay._changes.review import review
@@ -45,14 +44,13 @@ from saga_overlay._model.paths import (
     is_within,
 )
 from saga_overlay._model.results import ABSENT, Absent, Change, FileInfo
-from saga_overlay._overlay.audience import EVERYONE, Audience, may_read, permissions_of
+from saga_overlay._overlay.audience import EVERYONE
 from saga_overlay._runtime.blocks import block
-from saga_overlay._runtime.interrupts import io, io_regardless
+from saga_overlay._runtime.interrupts import io_regardless
 from saga_overlay._runtime.users_loop import UsersLoop
 from saga_overlay._working_copy.working_copy import WorkingCopy
 from saga_overlay.backend import LEAVES, Entry, Kind
 
-Data: TypeAlias = Bytes | os.PathLike[str] | AsyncIterable[bytes]
 Expect: TypeAlias = str | Absent | None
 
 _P = ParamSpec("_P")
@@ -60,10 +58,6 @@ _T = TypeVar("_T")
 _F = TypeVar("_F", bound="Files")
 _Paths: TypeAlias = list[str]
 _Changes: TypeAlias = list[Change]
-
-#: Up to this size, a thread hop costs more than writing the file.
-_SMALL: Final = 64 << 10
-_SPILLED_AT_ONCE: Final = 256
 
 
 def must_be_awaited(
@@ -99,7 +93,7 @@ class Files:
         self._locate, self._locate_file = changes.locate, changes.locate_file
         gate.add(changes)
         self._gate = gate
-        self._spilling = False
+        self._intake = Intake(changes, gate)
         #: For the threads of a library that is given a filesystem.
         self._loop = UsersLoop()
 
@@ -215,9 +209,9 @@ class Files:
             name = await self._locate_file(name)
             part: Part
             if type(data) is bytes and len(data) >= HASHED_BESIDE and expected is None:
-                part, audience = await self._take_large(name, data), None
+                part, audience = await self._intake.take_large(name, data), None
             else:
-                part, audience = await self._take(name, data)
+                part, audience = await self._intake.take(name, data)
             if expected is not None:
                 await self._changes.expect(name, expected)
             self._gate.check()
@@ -232,7 +226,7 @@ class Files:
         """
         async with self._gate:
             name = await self._locate_file(check_path(path, new=True))
-            part, audience = await self._take(name, data)
+            part, audience = await self._intake.take(name, data)
             narrows = audience not in (None, EVERYONE) and await self._changes.seems_missing(name)
             self._gate.check()
             (staged := self._changes.staged).append(name, part)
@@ -391,74 +385,6 @@ class Files:
             if staged.kind(directory) not in (None, Kind.DIRECTORY):
                 require_file(directory, Kind.MISSING)
         self._changes.move_tree(directory, listing, destination, links)
-
-    async def _copy(self, path: str, original: os.PathLike[str]) -> tuple[Part, Audience]:
-        """The content of a local file, and who may read it."""
-        monitor = self._changes.base.monitor.fork()
-
-        def copy() -> tuple[Part, Audience]:
-            with open_local(os.fspath(original), follow=True) as file:
-                audience = may_read(*permissions_of(file.fileno()))
-                return self._spooler.take(path, monitor.watch(chunks(file))), audience
-
-        return await io(copy, on_interrupt=monitor.stop)
-
-    async def _take(self, path: str, data: Data) -> tuple[Part, Audience | None]:
-        """The content, and who may read its original if that is a file."""
-        if type(data) is bytes:  # Spares the usual case two slow checks.
-            return await self._keep(path, data), None
-        if isinstance(data, os.PathLike):
-            return await self._copy(path, data)
-        if isinstance(data, AsyncIterable):
-            writer = Writer(path, self._spooler, self._gate.check)
-            try:
-                async with self._gate.streaming():
-                    async for piece in data:
-                        await writer.write(piece)
-                    return await writer._finish(), None
-            finally:
-                await writer._discard()
-        return await self._keep(path, to_bytes(data, path)), None
-
-    async def _take_large(self, path: str, content: bytes) -> Part:
-        """On disk, the version that it replaces is hashed meanwhile."""
-        changes = self._changes
-        if changes.backend.local_root is None or path in changes.reads.entries:
-            return await self._keep(path, content)
-        monitor = changes.base.monitor.fork()
-
-        def work() -> Part:
-            with beside(lambda: changes.hash_early(path, monitor.tick)):
-                return self._spooler.spill(path, content)
-
-        return await io(work, on_interrupt=monitor.stop)
-
-    async def _keep(self, path: str, content: bytes) -> Part:
-        if self._spooler.hold(len(content)):
-            return content
-        # A savepoint would keep the spilled content in memory all the same.
-        if len(content) <= _SMALL and not (self._spilling or self._gate.has_savepoint):
-            await self._spill()
-            if self._spooler.hold(len(content)):
-                return content
-        return await io(lambda: self._spooler.spill(path, content))
-
-    async def _spill(self) -> None:
-        """Move many files from memory to slots in one thread hop, where each would cost its own."""
-        monitor = self._changes.base.monitor.fork()
-        if not (held := self._changes.staged.newest_in_memory(_SPILLED_AT_ONCE)):
-            return
-        self._spilling = True
-        try:
-            blobs = await io(
-                lambda: [self._spooler.spill(path, data) for path, data in monitor.watch(held)],
-                on_interrupt=monitor.stop,
-            )
-        finally:
-            self._spilling = False
-        for (path, data), blob in zip(held, blobs, strict=True):
-            if self._changes.staged.swap_for_blob(path, data, blob):
-                self._spooler.release(len(data))
 
     @block
     async def _reader(self, path: str) -> AsyncIterator[Reader]:
