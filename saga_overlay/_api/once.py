@@ -50,6 +50,11 @@ class Once:
             keys.stage(tx._private(), name, self._key, text, quoted)
         return json.loads(text)
 
+    async def record_ahead(self, tx: Transaction, result: Any) -> None:
+        """For a result that is known beforehand. The transaction may then use ``commit_with``."""
+        await self.record(tx, result)
+        tx._is_keyed = False
+
 
 def _files_read(tx: Transaction) -> dict[str, Entry]:
     seen = (item for b in tx._coordinator.branches for item in b.changes.reads.contents.items())

@@ -84,7 +84,6 @@ class Transaction(OverlayFiles):
         self._reach = reach
         self._participants: list[Participant] = []
         self._running: _Exclusive | None = None
-        #: It is in the hands of a workflow's activity, which only changes files.
         self._lent = False
         #: It has a key, which has to be the last thing that it stages.
         self._is_keyed = False
@@ -227,6 +226,10 @@ class Transaction(OverlayFiles):
             return await self._coordinator.commit_with(step, text)
 
         return await self._exclusively("commit", work)
+
+    def _lend(self) -> None:
+        """Hand it to a workflow's activity, which may change files but not end it."""
+        self._lent = True
 
     async def _reserve(self, paths: Footprint) -> None:
         """Claim paths of its own store before they are read, and hold them to the end."""

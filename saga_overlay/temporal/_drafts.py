@@ -77,7 +77,7 @@ class Drafted:
         async def work(tx: so.Transaction) -> _T:
             # Before fn, which may be slow or run steps. The commit checks it again.
             await heads.require(self._store._backend, self._folder, self._timeout)
-            tx._lent = True
+            tx._lend()
             result = await fn(tx)
             if steps := tx._branch.log.steps:
                 await Once(_STEPS + tx.id).record(tx, msgspec.to_builtins(steps))
@@ -121,9 +121,7 @@ class Drafted:
         async def work(tx: so.Transaction) -> str:
             await self._draft._stage(tx, None, force=False)
             if step is not None:
-                # This result is known beforehand, so the key can go in ahead of the step.
-                await Once(self._key).record(tx, "committed")
-                tx._is_keyed = False
+                await Once(self._key).record_ahead(tx, "committed")
                 results.append(await tx.commit_with(step, args))
             return "committed"
 
