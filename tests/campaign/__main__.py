@@ -13,10 +13,12 @@ SCHEDULES = 100_000
 CORES = os.cpu_count() or 1
 
 WITH_SERVERS = ["-m", "tests.services.run", "--", sys.executable]
+#: A whole sweep can take ten minutes beside the other workers.
+SUITE = ["-m", "pytest", "-q", "-n", "auto", "--timeout=1500"]
 
 #: The arguments for Python that run each part.
 PARTS = {
-    "suite": [*WITH_SERVERS, "-m", "pytest", "-q", "-n", "auto", "--ignore=tests/campaign"],
+    "suite": [*WITH_SERVERS, *SUITE, "--ignore=tests/campaign"],
     "power": ["-m", "pytest", "-q", "tests/campaign/power"],
     "model": ["-m", "pytest", "-q", "tests/campaign/stateful"],
     "fuzz": ["-m", "pytest", "-q", "tests/campaign/fuzz"],
