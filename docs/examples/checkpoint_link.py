@@ -3,9 +3,9 @@
 python checkpoint_link.py FOLDER
 """
 
+import argparse
 import asyncio
 import operator
-import sys
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -63,4 +63,6 @@ async def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    asyncio.run(main(parser.parse_args().folder))

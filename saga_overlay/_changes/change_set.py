@@ -239,7 +239,9 @@ class ChangeSet:
         absent = isinstance(expected, Absent)
         if not (entry.kind is Kind.MISSING if absent else entry.sha256 == expected):
             found = entry.sha256 or entry.kind.value
-            detail = f"expected {'no file' if absent else expected}, found {found}; read it again"
+            detail = f"expected {expected}, found {found}; read it again"
+            if absent:
+                detail = f"expected no file, found {found}; choose another name, or replace it"
             raise ConflictError(ConflictReason.FAILED_EXPECTATION, [path], detail)
         self.reads.expected.add(path)
         return entry.kind

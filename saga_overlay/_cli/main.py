@@ -314,8 +314,12 @@ def main() -> NoReturn:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "saga-overlay"
-        message = f"{redact(error.format_message())} See '{command} --help'."
-        code = OWN_FAILURE if words[:1] == ["run"] else 2
+        message, is_run = redact(error.format_message()), words[:1] == ["run"]
+        message += "" if message.endswith((".", "?", "?)")) else "."
+        if is_run and "--" not in words:
+            message += " Put -- before the command."
+        message += f" See '{command} --help'."
+        code = OWN_FAILURE if is_run else 2
         code = Report.failure("UsageError", message, code).show("--json" in words)
     except (KeyboardInterrupt, typer.Abort):
         code = 130

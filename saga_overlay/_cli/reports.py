@@ -14,8 +14,8 @@ from saga_overlay._model.shell import command_line
 _STATES: Final = {
     "active": "running",
     "detached": "detached",
-    "expired": "detached and expired; recovery will roll it back",
-    "interrupted": "interrupted; recovery will roll it back",
+    "expired": "detached and expired; it needs a rollback",
+    "interrupted": "interrupted; it needs a rollback",
     "committed": "committed; recovery will clean up after it",
     "rollback-incomplete": "not fully rolled back",
     "in-doubt": "in doubt",

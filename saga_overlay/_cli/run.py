@@ -240,6 +240,8 @@ async def _agrees(question: str) -> bool:
                 if not (byte := os.read(source, 1)):
                     break
                 answer += byte
+            if not (os.isatty(source) and answer.endswith(b"\n")):
+                os.write(2, b"\n")  # No echo has ended the line.
     return answer.strip().lower() in (b"y", b"yes")
 
 

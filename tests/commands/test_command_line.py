@@ -115,6 +115,15 @@ def test_an_edit_while_it_asks_about_a_new_draft_is_a_conflict(site):
         assert tty.process.wait() == 125
 
 
+@pytest.mark.slow
+def test_a_forgotten_separator_and_a_piped_answer(disk):
+    disk.fill({"a": b"1"})
+    done = cli("run", disk.root, "ls", "-l")
+    assert done.returncode == 125 and "-l. Put -- before the command." in done.stderr
+    done = cli("run", disk.root, "--ask", "--", "rm", "a", input="n\n", start_new_session=True)
+    assert "[y/N] \nerror: declined" in done.stderr and disk.files() == {"a": b"1"}
+
+
 @only("overlay")
 def test_json_and_doctor(site):
     done = cli(*words(site, "echo noise; touch a", "--json"))

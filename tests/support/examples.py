@@ -57,6 +57,6 @@ EXAMPLES = [example for page in PAGES for example in examples_in(page)]
 
 
 def run_python(code, names):
-    """As ``python -m asyncio`` would."""
+    """An example may await at its top level."""
     if awaitable := eval(compile(code, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
         asyncio.run(awaitable)
