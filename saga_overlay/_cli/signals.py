@@ -128,8 +128,9 @@ class Watchdog:
         if self._signal is None:
             self._signal = signal.Signals(number)
             os.write(self._alarm, bytes([number]))
-            if self._cancel is not None:
-                self._cancel()
+            if (cancel := self._cancel) is not None:
+                with contextlib.suppress(RuntimeError):  # The event loop has just ended.
+                    cancel()
 
     def _watch(self, numbers: Collection[int]) -> NoReturn:
         while self._signal is None:
