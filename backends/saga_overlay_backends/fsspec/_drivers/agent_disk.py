@@ -56,5 +56,8 @@ class AgentDisk:
         backend = self._backend
         while hasattr(backend, "_get_backend_and_key"):
             backend, path = backend._get_backend_and_key(path)
-        found = backend._resolve_path(path) if hasattr(backend, "_resolve_path") else None
+        try:
+            found = backend._resolve_path(path) if hasattr(backend, "_resolve_path") else None
+        except ValueError:  # The backend refuses the path, and will say so itself.
+            return None
         return found if isinstance(found, Path) else None
