@@ -12,7 +12,7 @@ import hashlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final, Protocol
 
 import anyio
@@ -24,7 +24,7 @@ from saga_overlay._model.paths import with_ancestors
 from saga_overlay._model.results import Change, Commit, Recovery
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._recovery import artifacts
-from saga_overlay._runtime.interrupts import Shield, is_dropped, loop_caller, spawn
+from saga_overlay._runtime.interrupts import Shield, is_dropped, spawn
 from saga_overlay._runtime.monitor import Monitor, logger
 from saga_overlay.backend import Entry
 
@@ -90,8 +90,7 @@ class Group:
         self._abandoning = threading.Lock()
         for member in members:
             member.group = self
-        # Not from this task, whose repr anyio would put into the message of each cancellation.
-        loop_caller()(self._stop_the_waiting)
+            member.waiting.cancel()
         spawn(self._commit, self.ended.set)
 
     @property
@@ -112,10 +111,6 @@ class Group:
         with self._abandoning:
             if not self._whole.has_ended:
                 self._whole.abandon(cause)
-
-    def _stop_the_waiting(self) -> None:
-        for member in self._members:
-            member.waiting.cancel()
 
     async def _commit(self) -> None:
         whole = self._whole
@@ -196,14 +191,13 @@ def _split(change: Change, appenders: list[Member]) -> Iterator[tuple[Member, Ch
     tails = [_tail(member.changes.staged.files[change.path]) for member in appenders]
     in_place = appenders[0].changes.backend.capabilities.native_append
     size = (change.size or 0) - sum(map(len, tails))
-    kind, base = change.kind, change.base_sha256
+    own = replace(change, sha256=None)
     for member, tail in zip(appenders, tails, strict=True):
         size += len(tail)
-        if tail or kind != "append":
-            sha256 = hashlib.sha256(tail).hexdigest() if kind == "add" else None
-            own = Change(path=change.path, kind=kind, size=size, sha256=sha256, base_sha256=base)
-            yield member, own
-        kind, base = "append" if in_place else "modify", None
+        if tail or own.kind != "append":
+            sha256 = hashlib.sha256(tail).hexdigest() if own.kind == "add" else None
+            yield member, replace(own, size=size, sha256=sha256)
+        own = replace(own, kind="append" if in_place else "modify", base_sha256=None)
 
 
 def _tail(file: StagedFile | None) -> bytes:

@@ -45,16 +45,12 @@ class _Paths:
         return self.paths & other.paths | self.paths & other._above | self._above & other.paths
 
 
-_NO_PATHS: Final = _Paths(())
-
-
 class Footprint:
     """The paths that a transaction reads and writes. Readers share a path; a writer does not."""
 
     def __init__(self, *, reads: Iterable[str] = (), writes: Iterable[str] = ()) -> None:
         self._writes = _Paths(writes)
-        only_read = frozenset(reads) - self._writes.paths
-        self._reads = _Paths(only_read) if only_read else _NO_PATHS
+        self._reads = _Paths(frozenset(reads) - self._writes.paths)
 
     @classmethod
     def of(cls, claimant: Claimant) -> Footprint:
