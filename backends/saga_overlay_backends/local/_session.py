@@ -7,7 +7,7 @@ import errno
 import os
 import secrets
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import BinaryIO, Final
 
 from saga_overlay.backend import (
     LEAVES,
@@ -37,16 +37,17 @@ from saga_overlay_backends.local import _retention as retention
 from saga_overlay_backends.local import _spares as spares
 from saga_overlay_backends.local import _system as system
 from saga_overlay_backends.local._disk import Disk
-from saga_overlay_backends.local._entries import CHUNK
 from saga_overlay_backends.local._journal import CLAIM, RECORD, JournalFile
 from saga_overlay_backends.local._prepare import link_moved_file, prepare
 from saga_overlay_backends.local._publish import is_in_place, publish, secure
 from saga_overlay_backends.local._renames import Renames
 from saga_overlay_backends.local._root import Root
-from saga_overlay_backends.local._space import Seal, slot_path, transactions
+from saga_overlay_backends.local._space import SLOTS_BESIDE_JOURNAL, Seal, slot_path, transactions
 from saga_overlay_backends.local._system import Place
 from saga_overlay_backends.local._tree import Explained, Tree, failure, identity
 from saga_overlay_backends.local._version import Version
+
+_HELD_BYTES: Final = 256 << 10
 
 
 class LocalSession(Session):
@@ -268,8 +269,7 @@ class LocalSession(Session):
                     spares.mend_archive(disk, operation)
                 retention.store(space, archive, disk.durable)
             endings = space.endings()
-            # NFS gives a deleted file another name for as long as it is open.
-            if committed and len(operations) <= system.reaper.room() and not disk.volume.remote:
+            if committed and self._frees_later(len(operations)):
                 self._hold_small_slots(operations)
             named = committed or self._void_journal(endings, published)
             if committed and published and disk.tears:
@@ -345,13 +345,20 @@ class LocalSession(Session):
             journal.flush()
         return True
 
+    def _frees_later(self, count: int) -> bool:
+        # NFS gives a deleted file another name for as long as it is open.
+        volume = self._disk.volume
+        # With a journal, freeing a block does not wait for the disk, and many would gain nothing.
+        pays = volume.tears or count <= SLOTS_BESIDE_JOURNAL
+        return pays and not volume.remote and count <= system.reaper.room()
+
     def _hold_small_slots(self, operations: Sequence[Operation]) -> None:
         """A large file is not held, so that its space is free when the commit returns."""
         for operation in operations:
             content = operation.after if operation.action is Action.APPEND else operation.before
             if (
                 content.kind is Kind.FILE
-                and 0 < content.size <= CHUNK
+                and 0 < content.size <= _HELD_BYTES
                 and not appends.is_journaled(operation)
             ):
                 with contextlib.suppress(OSError):

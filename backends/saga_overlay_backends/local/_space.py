@@ -247,7 +247,7 @@ class Space:
         if "slots" in endings and (directory := self._open_many(create=False)) is not None:
             # In the order they were made in, which is their order on the disk.
             names = sorted(names_in(directory), key=lambda n: int(n) if n.isdecimal() else 0)
-            each(lambda name: self._delete(Place(directory, name)), names)
+            each(lambda name: self._delete(Place(directory, name)), names, overlap=not are_held)
             os.rmdir(self._many.name, dir_fd=self.state)
 
     def delete_artifact(self) -> None:

@@ -6,6 +6,7 @@ import errno
 import fcntl
 import io
 import os
+import resource
 import signal
 import stat
 import sys
@@ -28,7 +29,7 @@ NO_SPACE: Final = {errno.ENOSPC, errno.EDQUOT}
 THREADS: Final = 16
 _WRITEBACK_BYTES: Final = 8 << 20
 _CREATE_ATTEMPTS: Final = 8
-_REAPED_AT_ONCE: Final = 12
+_REAPED_AT_ONCE: Final = 64
 #: By default Linux takes a lease away after 45 seconds.
 _LEASE_SECONDS: Final = 50
 
@@ -336,7 +337,9 @@ class Reaper:
 
     def room(self) -> int:
         """How many more it takes. A disk that frees slowly must not use up the descriptors."""
-        return _REAPED_AT_ONCE - self._queue.qsize()
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        share = _REAPED_AT_ONCE if allowed == resource.RLIM_INFINITY else allowed // 16
+        return min(_REAPED_AT_ONCE, share) - self._queue.qsize()
 
     def close(self, descriptors: list[int]) -> None:
         if descriptors and self._thread is None:

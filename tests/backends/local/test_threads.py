@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,15 +68,17 @@ def test_a_child_that_was_forked_while_a_thread_used_the_root(tmp_path, monkeypa
         assert os.waitpid(pid, 0)[1] == 0
 
 
-def test_a_disk_that_frees_slowly_does_not_use_up_the_descriptors(disk, monkeypatch):
+@pytest.mark.parametrize(("allowed", "held"), [(256, 16), (2048, 64)])
+def test_a_disk_that_frees_slowly_does_not_use_up_the_descriptors(disk, monkeypatch, allowed, held):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (allowed, resource.RLIM_INFINITY))
     freed, close = threading.Event(), _system._close
     monkeypatch.setattr(_system, "_close", lambda descriptor: freed.wait() and close(descriptor))
     with sync.open_store(disk.root, durable=False) as store:
         before = len(os.listdir("/dev/fd"))
         try:
-            for _ in range(30):
+            for _ in range(50):
                 with store.transaction() as tx:
                     tx.write("a", b"new")
-            assert before < len(os.listdir("/dev/fd")) < before + 16
+            assert held <= len(os.listdir("/dev/fd")) - before < held + 4
         finally:
             freed.set()
