@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Final, Self, TypeAlias, TypeVar, cast
 
@@ -280,76 +280,50 @@ class BaseStore(OpenTarget):
         self,
         attempts: Retries | None,
         *,
+        resumes: str | None = None,
         label: str | None = None,
         undoable: bool = False,
         wait_timeout: float = 60.0,
         on_event: OnEvent = None,
     ) -> AsyncIterator[Transaction]:
+        """Commits if it ends normally. ``resumes`` is the id of a detached one to go on with."""
         self._check("start a transaction")
         check_transaction_options(label, wait_timeout, on_event)
-        coordinator = Coordinator(self._context, wait_timeout, on_event)
+        coordinator = Coordinator(self._context, wait_timeout, on_event, resumes)
         coordinator.label, coordinator.undoable = label, undoable
-        tx = None
+        stores = _Stores(self)
+        tx = Transaction(coordinator, stores.reach)
+        finalizer = stores.guard(tx)
         try:
-            async with self._block(coordinator) as tx:
-                if attempts is not None and attempts.reservation:
-                    await coordinator.locks.reserve(
-                        {coordinator.lead: attempts.reservation}, briefly=True
-                    )
-                yield tx
-        except BaseException:
-            if attempts is not None and tx is not None:
-                published = Footprint(writes=coordinator.lead.log.by_path)
-                attempts.footprint = coordinator.lead.footprint() | published
-                attempts.committed = tx.result is not None or coordinator.state is State.DETACHED
-            raise
-
-    @block
-    async def _block(
-        self, coordinator: Coordinator, start: Callable[[], Awaitable[None]] | None = None
-    ) -> AsyncIterator[Transaction]:
-        """Commits if it ends normally. Closing any store of the transaction rolls it back."""
-        watchers, reached = list(self._lineage), list[tuple[object, StoreContext]]()
-
-        def known(target: Target, options: StoreOptions) -> StoreContext | None:
-            contexts = (context for given, context in reached if given == (target, options))
-            return next(contexts, None) if isinstance(target, str) else None
-
-        # Not a closure over tx: in that cycle a large result would wait for the collector.
-        async def reach(tx: Transaction, target: Target, options: StoreOptions) -> StoreContext:
-            if context := known(target, options):
-                return context
-            store = await joined.enter_async_context(self._opener(target, **options))
-            store._check("join it")
-            for watcher in store._lineage:
-                watcher._open.add(tx)
-                watchers.append(watcher)
-            reached.append(((target, options), store._context))
-            # Another task may have opened the same URL meanwhile, and the first one counts.
-            return known(target, options) or store._context
-
-        tx = Transaction(coordinator, reach)
-        async with contextlib.AsyncExitStack() as joined:
-            joined.push_async_callback(tx._end_commands)
-            joined.enter_context(_guarding(tx, watchers))
-            if start is not None:
+            async with stores.joined:
+                if resumes is not None:
+                    await _resume(tx)
                 try:
-                    await start()
+                    stores.watch(tx, self)
+                    if attempts is not None and attempts.reservation:
+                        wanted = {coordinator.lead: attempts.reservation}
+                        await coordinator.locks.reserve(wanted, briefly=True)
+                    yield tx
+                    await tx._finish()
                 except BaseException as error:
-                    if coordinator.lead.session is not None and not is_dropped():
+                    if not is_dropped():
                         await tx._roll_back(error)
                     raise
-            for store in watchers:
-                store._open.add(tx)
-            try:
-                yield tx
-                await tx._finish()
-            except BaseException as error:
-                if not is_dropped():
-                    await tx._roll_back(error)
-                raise
-            finally:
-                _forget(tx, watchers)
+                finally:
+                    stores.forget(tx)
+        except BaseException:
+            if attempts is not None:
+                published = Footprint(writes=coordinator.lead.log.by_path)
+                attempts.footprint = coordinator.lead.footprint() | published
+            raise
+        finally:
+            if attempts is not None:
+                attempts.committed = tx.result is not None or coordinator.state is State.DETACHED
+            if is_dropped():
+                finalizer.rescue()
+            else:
+                finalizer.release()
+            await tx._end_commands()
 
     def _twin(self) -> Self:
         """The same storage and steps, for another event loop."""
@@ -369,30 +343,65 @@ class BaseStore(OpenTarget):
             )
 
 
-@contextlib.contextmanager
-def _guarding(tx: Transaction, watchers: Sequence[BaseStore]) -> Iterator[None]:
-    """Roll the transaction back if its block is never left, or is left with no way to wait."""
+class _Stores:
+    """Those that one transaction is open in. Closing any of them rolls it back.
 
-    def lost() -> TransactionClosedError:
-        return TransactionClosedError("its task, its event loop or the interpreter had ended")
+    It keeps no reference to the transaction: in that cycle a large result would wait for the
+    collector.
+    """
 
-    async def end() -> None:
-        try:
-            await tx._roll_back(lost())
-        finally:
-            _forget(tx, watchers)
+    def __init__(self, first: BaseStore) -> None:
+        #: Closes those that were opened for it.
+        self.joined = contextlib.AsyncExitStack()
+        self._opener = first._opener
+        self._watchers: list[BaseStore] = []
+        self._reached: list[tuple[object, StoreContext]] = []
 
-    finalizer = Finalizer(end, lambda: tx._abandon(lost()))
-    finalizer.watch(is_busy=lambda: tx._running is not None)
+    async def reach(self, tx: Transaction, target: Target, options: StoreOptions) -> StoreContext:
+        if context := self._known(target, options):
+            return context
+        store = await self.joined.enter_async_context(self._opener(target, **options))
+        store._check("join it")
+        self.watch(tx, store)
+        self._reached.append(((target, options), store._context))
+        # Another task may have opened the same URL meanwhile, and the first one counts.
+        return self._known(target, options) or store._context
+
+    def watch(self, tx: Transaction, store: BaseStore) -> None:
+        self._watchers += store._lineage
+        for watcher in store._lineage:
+            watcher._open.add(tx)
+
+    def forget(self, tx: Transaction) -> None:
+        for store in self._watchers if tx._coordinator.has_ended else ():
+            store._open.discard(tx)
+
+    def guard(self, tx: Transaction) -> Finalizer:
+        """Roll the transaction back if its block is never left, or is left with no way to wait."""
+
+        async def end() -> None:
+            try:
+                await tx._roll_back(_lost())
+            finally:
+                self.forget(tx)
+
+        finalizer = Finalizer(end, lambda: tx._abandon(_lost()))
+        finalizer.watch(is_busy=lambda: tx._running is not None)
+        return finalizer
+
+    def _known(self, target: Target, options: StoreOptions) -> StoreContext | None:
+        contexts = (context for given, context in self._reached if given == (target, options))
+        return next(contexts, None) if isinstance(target, str) else None
+
+
+async def _resume(tx: Transaction) -> None:
     try:
-        yield
-    finally:
-        if is_dropped():
-            finalizer.rescue()
-        else:
-            finalizer.release()
+        await tx._coordinator.resume()
+    except BaseException as error:
+        if tx._coordinator.lead.session is not None and not is_dropped():
+            await tx._roll_back(error)
+        raise
 
 
-def _forget(tx: Transaction, watchers: Sequence[BaseStore]) -> None:
-    for store in watchers if tx._coordinator.has_ended else ():
-        store._open.discard(tx)
+def _lost() -> TransactionClosedError:
+    return TransactionClosedError("its task, its event loop or the interpreter had ended")

@@ -95,6 +95,9 @@ class Gate:
     def check(self) -> None:
         """Raise if the caller may no longer stage anything."""
         self.check_process()
+        self._check_stage()
+
+    def _check_stage(self) -> None:
         self._check_active()
         for point in savepoints.get():
             if point.discarded and point.gate is self:
@@ -110,7 +113,10 @@ class Gate:
     async def __aenter__(self) -> None:
         self.check_process()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        await self._until(self._admits)
+        if self._frozen or self._stack:
+            await self._admission()
+        else:
+            self._check_stage()
         self._in_flight += 1
         self._entered += 1
         # Staging in memory never waits, so a long loop of it would starve the other tasks.

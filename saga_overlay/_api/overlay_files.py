@@ -31,7 +31,8 @@ class OverlayFiles(Edits):
     def __init__(self, branch: Branch, gate: Gate) -> None:
         super().__init__(branch.changes, gate)
         self._branch = branch
-        self._commands = Runner()
+        #: Made for its first command.
+        self._commands: Runner | None = None
 
     @must_be_awaited
     async def apply_overlay(self, source: Source, **options: Unpack[OverlayOptions]) -> str:
@@ -111,6 +112,7 @@ class OverlayFiles(Edits):
     ) -> CompletedProcess[bytes]:
         async with self._gate:
             terms = Terms(cwd, exclude, isolation, check)
+            self._commands = self._commands or Runner()
             return await self._commands.run(self._changes, process, terms, self._gate.check)
 
     def _private(self) -> ChangeSet:

@@ -23,14 +23,12 @@ from saga_overlay._api.checks import (
     check_id,
     check_name,
     check_on_event,
-    check_transaction_options,
 )
 from saga_overlay._api.draft import Draft
 from saga_overlay._api.targets import Target
 from saga_overlay._api.transaction import Transaction, is_same
 from saga_overlay._changes.deltas import Delta
 from saga_overlay._changes.git_diff import diff_text
-from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._history.browsing import deltas_of, read_before
 from saga_overlay._history.history import History
 from saga_overlay._model.errors import (
@@ -367,9 +365,9 @@ class Store(BaseStore):
         self, id: str, wait_timeout: float, on_event: OnEvent
     ) -> AsyncIterator[Transaction]:
         self._check_store("resume a transaction")
-        check_transaction_options(None, wait_timeout, on_event)
-        coordinator = Coordinator(self._context, wait_timeout, on_event, check_id(id))
-        async with self._block(coordinator, coordinator.resume) as tx:
+        async with self._transaction(
+            None, resumes=check_id(id), wait_timeout=wait_timeout, on_event=on_event
+        ) as tx:
             yield tx
 
     @block

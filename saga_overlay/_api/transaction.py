@@ -17,7 +17,7 @@ from saga_overlay._api.files import must_be_awaited
 from saga_overlay._api.gate import Gate, leave
 from saga_overlay._api.overlay_files import OverlayFiles
 from saga_overlay._api.targets import StoreOptions, Target
-from saga_overlay._commands.runner import close_all
+from saga_overlay._commands.runner import Runner, close_all
 from saga_overlay._commit.coordinator import Coordinator
 from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._model.errors import (
@@ -48,7 +48,17 @@ class _Exclusive:
 
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
-        self.over = anyio.Event()
+        self._over: anyio.Event | None = None
+
+    @property
+    def over(self) -> anyio.Event:
+        """It is made for the first that waits, since mostly none does."""
+        self._over = self._over or anyio.Event()
+        return self._over
+
+    def end(self) -> None:
+        if self._over is not None:
+            self._over.set()
 
 
 @final
@@ -308,7 +318,7 @@ class Transaction(OverlayFiles):
             leave(_inside, exclusive)
             self._gate.thaw()
             self._running = None
-            exclusive.over.set()
+            exclusive.end()
 
     def _stop_taking_changes(self) -> None:
         self._gate.calls.check()
@@ -317,11 +327,15 @@ class Transaction(OverlayFiles):
     def _close(self, cause: BaseException | None) -> None:
         self._coordinator.close(cause)
         self._gate.wake()  # The calls that wait there now fail.
-        for files in (self, *self._participants):
-            files._commands.stop()
+        for runner in self._runners():
+            runner.stop()
 
     async def _end_commands(self) -> None:
-        await close_all([files._commands for files in (self, *self._participants)])
+        if runners := self._runners():
+            await close_all(runners)
+
+    def _runners(self) -> list[Runner]:
+        return [files._commands for files in (self, *self._participants) if files._commands]
 
     def _check_step(self, step: Step, args: Any) -> str:
         self._gate.check()
