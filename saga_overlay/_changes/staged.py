@@ -122,6 +122,10 @@ class Staged:
         """Whether a lower layer has changed since this one was made."""
         return self._version_beneath() != self._made_on
 
+    @property
+    def has_directory_modes(self) -> bool:
+        return bool(self._modes)
+
     def kind(self, path: str) -> Kind | None:
         """What is at a path, or ``None`` if that is up to the storage."""
         if (file := self.files.get(path)) is not None:

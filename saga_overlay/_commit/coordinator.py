@@ -24,6 +24,7 @@ from saga_overlay._commit.lock_manager import Blocked, LockManager, Wanted
 from saga_overlay._commit.notes import commit_of_branches, enlist, log_notes
 from saga_overlay._commit.store_context import StoreContext
 from saga_overlay._model.errors import (
+    ConflictError,
     InDoubtError,
     RecoveryRequiredError,
     RollbackError,
@@ -305,6 +306,9 @@ class Coordinator:
         try:
             with member.waiting:
                 await self.locks.when_free({self.lead: member.footprint}, self.commit, form_group)
+        except ConflictError:
+            if member.group is None:  # Or else its time ran out behind one of its own group.
+                raise
         finally:
             context.waiting.pop(self.id, None)
         return await self._follow_group(call_off=False)
@@ -316,7 +320,8 @@ class Coordinator:
         if call_off:
             group.call_off()
         shield = shield or Shield(on_interrupt=group.call_off)
-        await shield.wait(group.ended)
+        if not group.ended.is_set():
+            await shield.wait(group.ended)
         # In a cycle with the group, all would wait for the garbage collector.
         self._member.group, self._member = None, None
         self.locks.end_group(committed=group.has_committed)

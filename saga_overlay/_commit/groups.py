@@ -12,7 +12,7 @@ import hashlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Final, Protocol
 
 import anyio
@@ -20,7 +20,6 @@ import anyio
 from saga_overlay._changes.change_set import ChangeSet
 from saga_overlay._changes.staged import StagedFile
 from saga_overlay._model.errors import InDoubtError, RecoveryRequiredError
-from saga_overlay._model.paths import with_ancestors
 from saga_overlay._model.results import Change, Commit, Recovery
 from saga_overlay._protocol.claims import Footprint
 from saga_overlay._recovery import artifacts
@@ -43,7 +42,7 @@ class Member:
     private: ChangeSet | None
     footprint: Footprint
     size: int
-    #: It is cancelled when a group takes the transaction along.
+    #: It is cancelled when a group that took the transaction along has ended.
     waiting: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     group: Group | None = None
 
@@ -90,8 +89,7 @@ class Group:
         self._abandoning = threading.Lock()
         for member in members:
             member.group = self
-            member.waiting.cancel()
-        spawn(self._commit, self.ended.set)
+        spawn(self._commit, self._wake)
 
     @property
     def has_committed(self) -> bool:
@@ -111,6 +109,12 @@ class Group:
         with self._abandoning:
             if not self._whole.has_ended:
                 self._whole.abandon(cause)
+
+    def _wake(self) -> None:
+        """Until now its members have slept where they stood, so each wakes only once."""
+        self.ended.set()
+        for member in self._members:
+            member.waiting.cancel()
 
     async def _commit(self) -> None:
         whole = self._whole
@@ -151,13 +155,15 @@ def size_if_small(*sets: ChangeSet | None) -> int | None:
         if staged.removed or staged.new_directories() or staged.obsolete or staged.left:
             return None
         # A command's changes can give a mode to a directory that only its files imply.
-        if any(staged.directory_mode(path) is not None for path in with_ancestors(staged.files)):
+        if staged.has_directory_modes:
             return None
         for file in filter(None, staged.files.values()):
-            parts = file.parts()
-            if file.like or not (parts and all(isinstance(part, bytes) for part in parts)):
+            if file.like or not file.chain:
                 return None
-            size += sum(len(part) for part in parts if isinstance(part, bytes))
+            for part in file.parts():
+                if not isinstance(part, bytes):
+                    return None
+                size += len(part)
     return size if size <= _BYTES else None
 
 
@@ -191,13 +197,14 @@ def _split(change: Change, appenders: list[Member]) -> Iterator[tuple[Member, Ch
     tails = [_tail(member.changes.staged.files[change.path]) for member in appenders]
     in_place = appenders[0].changes.backend.capabilities.native_append
     size = (change.size or 0) - sum(map(len, tails))
-    own = replace(change, sha256=None)
+    kind, base = change.kind, change.base_sha256
     for member, tail in zip(appenders, tails, strict=True):
         size += len(tail)
-        if tail or own.kind != "append":
-            sha256 = hashlib.sha256(tail).hexdigest() if own.kind == "add" else None
-            yield member, replace(own, size=size, sha256=sha256)
-        own = replace(own, kind="append" if in_place else "modify", base_sha256=None)
+        if tail or kind != "append":
+            sha256 = hashlib.sha256(tail).hexdigest() if kind == "add" else None
+            own = Change(path=change.path, kind=kind, size=size, sha256=sha256, base_sha256=base)
+            yield member, own
+        kind, base = "append" if in_place else "modify", None
 
 
 def _tail(file: StagedFile | None) -> bytes:

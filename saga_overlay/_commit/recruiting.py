@@ -9,7 +9,7 @@ from typing import Final
 from saga_overlay._changes.reads import agrees
 from saga_overlay._commit.groups import Member
 from saga_overlay._commit.wait_queue import WaitQueue
-from saga_overlay._protocol.claims import NOWHERE, Footprint
+from saga_overlay._protocol.claims import Footprint, Holdings
 from saga_overlay.backend import Entry
 
 #: How far down the queue a group looks.
@@ -44,7 +44,9 @@ class _Roster:
     def __init__(self, first: Member) -> None:
         self.members: list[Member] = []
         self._room = _GROUP_BYTES
-        self._footprint = NOWHERE
+        self._held = Holdings()
+        #: The two parts of the members' outlines, which spare most candidates the comparison.
+        self._named, self._reached = set[str](), set[str]()
         self._appended: set[str] = set()
         self._seen: dict[str, tuple[Entry, str | None]] = {}
         self.add(first)
@@ -52,9 +54,11 @@ class _Roster:
     def admits(self, member: Member) -> bool:
         if member.size > self._room:
             return False
-        for path in _contested(self._footprint, member.footprint):
-            if not (path in self._appended and member.only_appends(path)):
-                return False
+        named, reached = member.footprint.outline
+        if not (named.isdisjoint(self._reached) and reached.isdisjoint(self._named)):
+            for path in self._held.footprint().contested(member.footprint):
+                if not (path in self._appended and member.only_appends(path)):
+                    return False
         # Where two have read a file, one of them may have seen an older version.
         for path, (entry, version) in member.seen():
             if (ours := self._seen.get(path)) and not (
@@ -66,7 +70,9 @@ class _Roster:
     def add(self, member: Member) -> None:
         self.members.append(member)
         self._room -= member.size
-        self._footprint |= member.footprint
+        self._held.add(member.footprint)
+        self._named |= member.footprint.outline[0]
+        self._reached |= member.footprint.outline[1]
         self._appended.update(filter(member.only_appends, member.changes.staged.files))
         for path, seen in member.seen():
             if path not in self._seen or seen[0].sha256 is not None:

@@ -6,7 +6,6 @@ import enum
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Final, NamedTuple
 
 from saga_overlay._model.errors import JournalError
@@ -29,15 +28,17 @@ class _Paths:
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = frozenset(paths)
+        # By hand, here and below: before Python 3.12, cached_property takes a lock.
+        self._known_above: frozenset[str] | None = None
 
-    @cached_property
+    @property
     def _above(self) -> frozenset[str]:
-        if not self.paths:
-            return self.paths
-        above = with_ancestors({path.rpartition("/")[0] for path in self.paths if path})
-        if STATE_DIRECTORY in above and all(is_private(path) for path in self.paths if path):
-            above.remove("")
-        return frozenset(above)
+        if self._known_above is None:
+            above = with_ancestors({path.rpartition("/")[0] for path in self.paths if path})
+            if STATE_DIRECTORY in above and all(is_private(path) for path in self.paths if path):
+                above.remove("")
+            self._known_above = frozenset(above)
+        return self._known_above
 
     def overlap(self, other: _Paths) -> frozenset[str]:
         if not (self.paths and other.paths):
@@ -45,12 +46,17 @@ class _Paths:
         return self.paths & other.paths | self.paths & other._above | self._above & other.paths
 
 
+_NO_PATHS: Final = _Paths(())
+
+
 class Footprint:
     """The paths that a transaction reads and writes. Readers share a path; a writer does not."""
 
     def __init__(self, *, reads: Iterable[str] = (), writes: Iterable[str] = ()) -> None:
         self._writes = _Paths(writes)
-        self._reads = _Paths(frozenset(reads) - self._writes.paths)
+        only_read = frozenset(reads) - self._writes.paths
+        self._reads = _Paths(only_read) if only_read else _NO_PATHS
+        self._outline: tuple[frozenset[str], frozenset[str]] | None = None
 
     @classmethod
     def of(cls, claimant: Claimant) -> Footprint:
@@ -131,11 +137,13 @@ class Footprint:
         (named, reached), (theirs, their_reach) = self.outline, other.outline
         return not (named.isdisjoint(their_reach) and theirs.isdisjoint(reached))
 
-    @cached_property
+    @property
     def outline(self) -> tuple[frozenset[str], frozenset[str]]:
         """Its paths, and those together with the directories above them."""
-        named = self._reads.paths | self._writes.paths
-        return named, named.union(self._reads._above, self._writes._above)
+        if self._outline is None:
+            named = self._reads.paths | self._writes.paths
+            self._outline = named, named.union(self._reads._above, self._writes._above)
+        return self._outline
 
     def record(
         self, undoes: str | None = None, turn: int = 0, members: Sequence[str] = ()

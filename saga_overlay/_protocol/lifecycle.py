@@ -19,7 +19,7 @@ from saga_overlay._protocol.log import BranchLog
 from saga_overlay.backend import Verdict
 
 
-class State(enum.Enum):
+class State(enum.StrEnum):
     #: It takes changes. It may publish them and run steps, all of which can still be undone.
     ACTIVE = enum.auto()
     #: It takes no more changes, and has sent no verdict. It is to commit, detach or roll back.
@@ -49,7 +49,7 @@ class State(enum.Enum):
     ABANDONED = enum.auto()
 
 
-class Move(enum.Enum):
+class Move(enum.StrEnum):
     CLOSE = enum.auto()
     SEND_COMMIT = enum.auto()
     SEND_ASK = enum.auto()

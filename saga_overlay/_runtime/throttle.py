@@ -27,8 +27,8 @@ class Throttle:
         return not (self._running or self._waiting)
 
     async def enter(self, id: str, *, is_group: bool) -> float:
-        """Returns the time. :meth:`leave` must follow."""
-        if not self.is_idle:
+        """Returns the time. :meth:`leave` must follow. A group has the turn of its first member."""
+        if not (is_group or self.is_idle):
             await self._room()
         now = anyio.current_time()
         self._running[id] = [now + _BRIEF] * (_PLACES if is_group else 1)

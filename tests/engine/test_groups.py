@@ -456,3 +456,20 @@ async def test_none_commits_again_after_a_group_whose_resolver_broke(monkeypatch
     assert noted(memory.files()) == list(range(TASKS))
     assert all(isinstance(found, so.InDoubtError) for found in outcomes[1:])
     assert report.committed[0] == outcomes[1].recovery.transaction_id
+
+
+@pytest.mark.asyncio
+async def test_a_member_does_not_time_out_behind_its_own_group():
+    def slow(name, args, proceed):
+        if name == "publish" and len(args[0]) > 4:
+            groups.append(time.sleep(0.6))
+        return proceed()
+
+    async def one(number):
+        async with store.transaction(wait_timeout=0.3) as tx:
+            await note(tx, number)
+
+    groups = []
+    async with so.open_store(FaultyBackend(MemoryBackend(), slow)) as store:
+        await asyncio.gather(*map(one, range(TASKS)))
+        assert groups and noted(await store.snapshot()) == list(range(TASKS))
