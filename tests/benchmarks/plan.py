@@ -18,15 +18,25 @@ from saga_overlay import sync
 from tests.support.trees import fill
 
 TARGET = 2.0
-#: The least that a command in Python could do: import the libraries, and hash both trees.
+#: The least that a command on these libraries could do: parse its words, and hash both trees.
 BARE = """
-import asyncio, hashlib, os, sys, anyio.lowlevel, msgspec, typer
-for root in sys.argv[1:]:
-    for _, _, names, directory in os.fwalk(root):
-        for name in names:
-            file = os.open(name, os.O_RDONLY, dir_fd=directory)
-            hashlib.sha256(os.read(file, os.fstat(file).st_size + 1)).hexdigest()
-            os.close(file)
+import gc
+gc.disable()
+import hashlib, os, anyio, msgspec, typer
+
+async def compare(roots):
+    for root in roots:
+        for _, _, names, directory in os.fwalk(root):
+            for name in names:
+                file = os.open(name, os.O_RDONLY, dir_fd=directory)
+                hashlib.sha256(os.read(file, os.fstat(file).st_size + 1)).hexdigest()
+                os.close(file)
+    gc.freeze()
+
+def plan(source: str, target: str):
+    anyio.run(compare, [source, target])
+
+typer.run(plan)
 """
 
 

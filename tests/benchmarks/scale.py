@@ -9,6 +9,7 @@ runs only if it is named, under ``python -m tests.services.run``.
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import statistics
@@ -20,6 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import saga_overlay as so
+from saga_overlay_backends.local import _system
+from tests.benchmarks import floor
 from tests.benchmarks.local import MIB, durable_loop, own_peak_mib, transaction, verdict
 
 STALL_TARGET_MS = 50
@@ -42,6 +45,18 @@ async def watching(stalls):
         stalls.append(time.perf_counter() - beat[0] - 0.005)
     finally:
         task.cancel()
+
+
+def time_the_collector():
+    """The seconds of each of its passes from now on. Every thread stands still during one."""
+    passes, began = [], []
+
+    def note(phase, _):
+        now = time.perf_counter()
+        began.append(now) if phase == "start" else passes.append(now - began.pop())
+
+    gc.callbacks.append(note)
+    return passes
 
 
 async def timed(work, stalls):
@@ -97,16 +112,26 @@ async def many_tasks(folder, stalls):
         list(run(loops, names))
         return time.perf_counter() - start
 
+    async def least():
+        """The system calls alone, were all the tasks always in one group."""
+        with floor.system_calls() as watch:
+            for _ in range(8):
+                await transaction(store, dict.fromkeys(names, data))
+        return watch.seconds
+
     (folder / "loop").mkdir()
     names, data, times = [f"f{n}" for n in range(64)], os.urandom(4096), []
     async with so.open_store(folder / "saga") as store:
         with ThreadPoolExecutor(64) as pool:
             for _ in range(8):
                 saga = await timed(asyncio.gather(*map(commits, names)), stalls)
-                times.append((saga, seconds(map), seconds(pool.map)))
-    saga, serial, threads = map(statistics.median, zip(*times[1:], strict=True))
+                fewest = await least()
+                _system.reaper.wait()  # Or what it still frees would slow the loop.
+                times.append((saga, fewest, seconds(map), seconds(pool.map)))
+    saga, fewest, serial, threads = map(statistics.median, zip(*times[1:], strict=True))
     return [
         ("64 tasks, a file each, against the serial loop", saga / serial, round(1 / 1.5, 2)),
+        ("  its floor", fewest / serial, None),
         ("The same against the loop in 64 threads", saga / threads, None),
     ]
 
@@ -147,8 +172,11 @@ def main():
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options, missed = parser.parse_args(), False
     if options.child:
+        passes = time_the_collector()
         rows = asyncio.run((WORK | IN_A_BUCKET)[options.only[0]](options.dir, stalls := []))
-        print(json.dumps([*rows, ("  longest stall in ms", 1e3 * max(stalls), STALL_TARGET_MS)]))
+        rows.append(("  longest stall in ms", 1e3 * max(stalls), STALL_TARGET_MS))
+        rows.append(("  longest garbage collection in ms", 1e3 * max(passes, default=0), None))
+        print(json.dumps(rows))
         return 0
     for name in options.only:
         with tempfile.TemporaryDirectory(dir=options.dir, prefix="benchmark-") as folder:
