@@ -4,16 +4,13 @@ import gc
 
 
 def main() -> None:
-    """Modules are no garbage. To search them for it, on import and at exit, takes 0.1 s."""
+    """Spares the collector our modules. A user's come later: their files must close at exit."""
     gc.disable()
     from saga_overlay._cli import main as program
 
     gc.freeze()
     gc.enable()
-    try:
-        program.main()
-    finally:
-        gc.freeze()
+    program.main()
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ BARE = """
 import gc
 gc.disable()
 import hashlib, os, anyio, msgspec, typer
+gc.freeze()
+gc.enable()
 
 async def compare(roots):
     for root in roots:
@@ -31,7 +33,6 @@ async def compare(roots):
                 file = os.open(name, os.O_RDONLY, dir_fd=directory)
                 hashlib.sha256(os.read(file, os.fstat(file).st_size + 1)).hexdigest()
                 os.close(file)
-    gc.freeze()
 
 def plan(source: str, target: str):
     anyio.run(compare, [source, target])

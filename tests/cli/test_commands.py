@@ -98,6 +98,18 @@ def test_recover_imports_only_the_steps_that_it_is_given(disk, source, tmp_path)
     assert ((tmp_path / "undone").exists(), disk.files()) == (True, {})
 
 
+def test_what_a_compensation_leaves_in_a_buffer_is_written(disk, tmp_path):
+    (tmp_path / "jobs.py").write_text(
+        "import saga_overlay as so\n"
+        "audit = open('audit', 'w')\n"
+        "book = so.Step('jobs:book', id, compensate=lambda c: audit.write(c.args))\n"
+    )
+    step = so.Step("jobs:book", id, compensate=id)
+    crash(disk.root, lambda tx: tx.step(step, "undone"), steps=[step])
+    assert cli("recover", disk.root, "--steps", "jobs:book", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "audit").read_text() == "undone"
+
+
 def test_an_artifact_in_a_copy_repairs_the_copy(disk, tmp_path):
     disk.fill({"a": b"old"})
     with pytest.raises(so.RollbackError), sync.transaction(disk.root) as tx:
