@@ -13,6 +13,7 @@ import pytest
 import saga_overlay as so
 from saga_overlay import sync
 from saga_overlay._commit import recruiting
+from saga_overlay._commit.groups import Group
 from saga_overlay._recovery import branch_resolver
 from saga_overlay.testing import Fault, FaultyBackend
 from saga_overlay_backends.memory import MemoryBackend
@@ -473,3 +474,24 @@ async def test_a_member_does_not_time_out_behind_its_own_group():
     async with so.open_store(FaultyBackend(MemoryBackend(), slow)) as store:
         await asyncio.gather(*map(one, range(TASKS)))
         assert groups and noted(await store.snapshot()) == list(range(TASKS))
+
+
+@pytest.mark.asyncio
+async def test_a_cancellation_in_the_instant_of_waking_comes_out(monkeypatch):
+    def wake_and_cancel(group):
+        wake(group)
+        cancelled.extend(tasks[member.id] for member in group._members)
+        for task in cancelled:
+            task.cancel()
+
+    async def one(number):
+        async with store.transaction() as tx:
+            tasks[tx.id] = asyncio.current_task()
+            await note(tx, number)
+
+    tasks, cancelled, wake = {}, [], Group._wake
+    monkeypatch.setattr(Group, "_wake", wake_and_cancel)
+    async with so.open_store(MemoryBackend()) as store:
+        await asyncio.gather(*map(one, range(TASKS)), return_exceptions=True)
+        assert cancelled and all(task.cancelled() for task in cancelled)
+        assert noted(await store.snapshot()) == list(range(TASKS))

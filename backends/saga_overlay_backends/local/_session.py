@@ -362,7 +362,7 @@ class LocalSession(Session):
                 and not appends.is_journaled(operation)
             ):
                 with contextlib.suppress(OSError):
-                    self._deleted.append(self._space.slot(operation.slot).open())
+                    self._deleted += system.reaper.hold(self._space.slot(operation.slot))
 
     def _check_root(self) -> None:
         state = Place(self._disk.tree.root, STATE_DIRECTORY).stat()

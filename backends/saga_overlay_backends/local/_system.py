@@ -334,18 +334,28 @@ class Reaper:
         self._queue: SimpleQueue[int | threading.Event] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        #: Those in the queue, and those that commits have opened for it.
+        self._held: set[int] = set()
 
     def room(self) -> int:
         """How many more it takes. A disk that frees slowly must not use up the descriptors."""
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         share = _REAPED_AT_ONCE if allowed == resource.RLIM_INFINITY else allowed // 16
-        return min(_REAPED_AT_ONCE, share) - self._queue.qsize()
+        return min(_REAPED_AT_ONCE, share) - len(self._held)
+
+    def hold(self, place: Place) -> list[int]:
+        """Open a file that is about to be deleted, if there is room. :meth:`close` must follow."""
+        if self.room() <= 0:
+            return []
+        self._held.add(descriptor := place.open())
+        return [descriptor]
 
     def close(self, descriptors: list[int]) -> None:
         if descriptors and self._thread is None:
             self._start()
+        self._held.update(descriptors)
         for descriptor in descriptors:
-            (_close if self._thread is None else self._queue.put)(descriptor)
+            (self._free if self._thread is None else self._queue.put)(descriptor)
 
     def wait(self) -> None:
         if self._thread is not None and not sys.is_finalizing():
@@ -362,7 +372,11 @@ class Reaper:
     def _run(self) -> None:
         while True:
             item = self._queue.get()
-            _close(item) if isinstance(item, int) else item.set()
+            self._free(item) if isinstance(item, int) else item.set()
+
+    def _free(self, descriptor: int) -> None:
+        self._held.discard(descriptor)  # First, since its number may be used again at once.
+        _close(descriptor)
 
 
 def _close(descriptor: int) -> None:

@@ -6,11 +6,13 @@ import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from saga_overlay import sync
 from saga_overlay_backends.local import LocalBackend, _root, _system
+from saga_overlay_backends.local._space import Space
 from tests.support.processes import start
 
 
@@ -82,3 +84,29 @@ def test_a_disk_that_frees_slowly_does_not_use_up_the_descriptors(disk, monkeypa
             assert held <= len(os.listdir("/dev/fd")) - before < held + 4
         finally:
             freed.set()
+
+
+def test_commits_that_end_together_share_the_descriptors(disk, monkeypatch):
+    names, together, peaks = [f"f{n}" for n in range(12)], threading.Barrier(8), []
+    disk.fill({f"{task}/{name}": b"old" for task in range(8) for name in names})
+
+    def delete_slots(*args, **options):
+        together.wait(30)
+        peaks.append(sum(".saga/" in os.path.realpath(fd) for fd in Path("/dev/fd").iterdir()))
+        together.wait(30)
+        delete(*args, **options)
+
+    def commit(task):
+        with sync.transaction(disk.root / str(task)) as tx:
+            for name in names:
+                tx.write(name, b"new")
+
+    for task in range(8):
+        commit(task)
+    delete = Space.delete_slots
+    monkeypatch.setattr(Space, "delete_slots", delete_slots)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (256, resource.RLIM_INFINITY))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(commit, range(8)))
+    # Each has its journal open, and may have found the last place free.
+    assert peaks and max(peaks) <= 16 + 2 * 8
