@@ -167,6 +167,27 @@ def test_private_files_behind_a_filesystem_backend_stay_private(disk, kind):
     assert (disk.root / ".saga").stat().st_mode & 0o077 == 0 or kind is FilesystemBackend
 
 
+@pytest.mark.parametrize("how", ["rollback", "undo"])
+def test_an_open_file_is_open_again_once_a_private_one_has_left_it(disk, how):
+    class Subclass(FilesystemBackend):
+        pass
+
+    disk.fill({"secret": b"secret", "open": b"open"})
+    modes = {"secret": 0o600, "open": 0o664}
+    for name, mode in modes.items():
+        (disk.root / name).chmod(mode)
+    with sync.open_store(Subclass(disk.root)) as store:
+        with store.transaction(undoable=True) as tx:
+            tx.move("secret", "open", overwrite=True)
+            tx.publish()
+            assert (disk.root / "open").stat().st_mode & 0o777 == 0o600
+            if how == "rollback":
+                tx.rollback()
+        if how == "undo":
+            store.undo(tx.result.id)
+    assert {name: (disk.root / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
 def test_a_private_file_is_not_begun_where_the_backend_refuses_it(disk):
     class Refusing(FilesystemBackend):
         def upload_files(self, files):

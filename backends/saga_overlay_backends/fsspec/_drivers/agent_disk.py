@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,16 +17,14 @@ class AgentDisk:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
 
-    def closed_mode(self, path: str) -> int | None:
-        """The file's mode, if that keeps someone from reading it."""
+    def mode_of(self, path: str) -> int | None:
         if (local := self._local(path)) is not None:
             with contextlib.suppress(FileNotFoundError):
-                if (mode := stat.S_IMODE(local.stat().st_mode)) & 0o044 != 0o044:
-                    return mode & 0o777
+                return local.stat().st_mode & 0o777
         return None
 
     @contextlib.contextmanager
-    def closing(self, path: str, mode: int | None) -> Iterator[None]:
+    def with_mode(self, path: str, mode: int | None) -> Iterator[None]:
         """Around an upload, which keeps the mode of a file that is there."""
         if mode is None or (local := self._local(path)) is None:
             yield
@@ -36,7 +33,7 @@ class AgentDisk:
         is_new = not os.path.lexists(local)
         if is_new:
             local.touch(0o600, exist_ok=False)
-        elif local.is_file() and self.closed_mode(path) != mode:
+        elif local.is_file() and self.mode_of(path) != mode:
             local.chmod(0o600)
         try:
             yield
@@ -44,7 +41,7 @@ class AgentDisk:
             if is_new and not local.stat().st_size:  # The backend has refused it.
                 local.unlink()
             raise
-        if self.closed_mode(path) != mode:
+        if self.mode_of(path) != mode:
             local.chmod(mode)
 
     def make_private_directory(self, path: str) -> None:

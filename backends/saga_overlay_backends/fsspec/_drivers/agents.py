@@ -86,7 +86,7 @@ class Agents(Generic):
         with self.calling():
             if (data := self._download(key)) is None:
                 return None
-            return _stat(len(data), self._disk.closed_mode(self.path(key))), data[start:end]
+            return _stat(len(data), self._disk.mode_of(self.path(key))), data[start:end]
 
     def page(
         self, prefix: str, most: int, token: str | None, skip: Skip | None
@@ -96,7 +96,7 @@ class Agents(Generic):
     def put(
         self, key: str, data: bytes, attributes: Attributes, expect: str | None, scratch: str
     ) -> str:
-        with self._changing(), self._disk.closing(self.path(key), attributes.mode):
+        with self._changing(), self._disk.with_mode(self.path(key), attributes.mode):
             (response,) = self._fs.call("upload_files", [(self.path(key), data)])
             if response.error == "is_directory" and not self._has_files_below(key):
                 self._delete(key)
