@@ -9,7 +9,7 @@ from pathlib import Path
 
 PROJECT = Path(__file__).parents[2]
 
-SCHEDULES = 100_000
+SCHEDULES = 250_000
 CORES = os.cpu_count() or 1
 
 WITH_SERVERS = ["-m", "tests.services.run", "--", sys.executable]
