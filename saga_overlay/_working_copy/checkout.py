@@ -153,7 +153,7 @@ class Checkout:
                     return None
                 mode = old.st_mode & 0o777 | 0o400
                 copy = os.open(local, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-                while done < old.st_size and (more := os.copy_file_range(source, copy, _AT_ONCE)):
+                while done < old.st_size and (more := _copy_some(source, copy)):
                     done += more
                     self._monitor.check()
                 if done == old.st_size:
@@ -347,3 +347,10 @@ def no_room(path: str, error: OSError) -> StorageError:
 
 def _file(status: os.stat_result) -> Item:
     return Item(Kind.FILE, stat.S_IMODE(status.st_mode), status.st_ino, status.st_size)
+
+
+def _copy_some(source: int, copy: int) -> int:
+    """Only ``copy_file_range`` can share the blocks, and conda's Python is built without it."""
+    if hasattr(os, "copy_file_range"):
+        return os.copy_file_range(source, copy, _AT_ONCE)
+    return os.sendfile(copy, source, None, _AT_ONCE)

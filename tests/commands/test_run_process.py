@@ -641,3 +641,13 @@ def test_the_arguments_of_run_process(site):
         with pytest.raises(so.NotFoundError, match="cwd"):
             tx.sh("true", cwd="a")
     assert stat.S_IMODE((site.root / "a").stat().st_mode) == 0o600
+
+
+def test_a_python_that_lacks_copy_file_range_copies_all_the_same(disk, monkeypatch):
+    disk.fill({"a": (content := os.urandom(5000))})
+    monkeypatch.delattr(os, "copy_file_range", raising=False)
+    monkeypatch.setattr(checkout, "GRAIN", 0)
+    monkeypatch.setattr(checkout, "_AT_ONCE", 2000)
+    with sync.transaction(disk.root) as tx:
+        assert tx.run_process(["cat", "a"], isolation="copy").stdout == content
+    assert not tx.result.changes
