@@ -91,7 +91,8 @@ def test_a_dask_cluster(place, tmp_path, by, monkeypatch):
         draft.commit()
     found = pd.concat(pd.read_parquet(io.BytesIO(data)) for data in place.files().values())
     assert sorted(found["id"]) == [*range(PARTS * tasks.ROWS)]
-    assert len(set(found["pid"])) > 1 and os.getpid() not in set(found["pid"])
+    # The traps kill workers, so one survivor may have written every part.
+    assert os.getpid() not in set(found["pid"])
     assert place.private() == []
 
 

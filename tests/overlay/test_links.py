@@ -266,6 +266,8 @@ def test_a_store_gives_its_committed_links(disk):
 def test_a_virtual_environment_over_another_tree_and_back(tmp_path, disk):
     source = plant(tmp_path / "source", {"src/a.py": b"", "empty": None})
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", source / ".venv"], check=True)
+    # conda's scripts are writable by the group, which an overlay does not carry over.
+    subprocess.run(["chmod", "-R", "g-w", source], check=True)
     old = {".venv/lib64/x": b"", ".venv/bin": "/usr/bin", "empty": "src", "stale/empty": None}
     before = exactly(plant(disk.root, old))
     assert "leads out of the source" in cli("apply", source, disk.root).stderr
