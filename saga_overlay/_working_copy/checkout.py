@@ -351,6 +351,7 @@ def _file(status: os.stat_result) -> Item:
 
 def _copy_some(source: int, copy: int) -> int:
     """Only ``copy_file_range`` can share the blocks, and conda's Python is built without it."""
+    assert sys.platform == "linux"
     if hasattr(os, "copy_file_range"):
         return os.copy_file_range(source, copy, _AT_ONCE)
     return os.sendfile(copy, source, None, _AT_ONCE)
