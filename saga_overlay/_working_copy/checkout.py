@@ -349,9 +349,10 @@ def _file(status: os.stat_result) -> Item:
     return Item(Kind.FILE, stat.S_IMODE(status.st_mode), status.st_ino, status.st_size)
 
 
-def _copy_some(source: int, copy: int) -> int:
-    """Only ``copy_file_range`` can share the blocks, and conda's Python is built without it."""
-    assert sys.platform == "linux"
-    if hasattr(os, "copy_file_range"):
-        return os.copy_file_range(source, copy, _AT_ONCE)
-    return os.sendfile(copy, source, None, _AT_ONCE)
+if sys.platform == "linux":
+
+    def _copy_some(source: int, copy: int) -> int:
+        """Only ``copy_file_range`` can share the blocks, and conda's Python is built without it."""
+        if hasattr(os, "copy_file_range"):
+            return os.copy_file_range(source, copy, _AT_ONCE)
+        return os.sendfile(copy, source, None, _AT_ONCE)
