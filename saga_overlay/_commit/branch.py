@@ -193,6 +193,7 @@ class Branch:
                     obsolete = private.staged.obsolete
                 if not plan:
                     return []
+                assert self._has_claim, "without a claim, a batch counts as settled"
                 counter = self._monitor.counter(Phase.PREPARING, len(plan))
                 batch = self._session().prepare(plan, counter)
             self.append(Batch(operations=batch, after=after_steps, obsolete=obsolete))

@@ -45,6 +45,10 @@ def now() -> int:
 def read(backend: Backend, id: str) -> tuple[Journal, BranchLog]:
     journal = backend.journal(id)
     log = BranchLog(records.decode_records(journal.records))
+    if journal.unclaimed and log.operations:
+        # Claims last until the files are settled, so these records arrived after the cleanup.
+        verdicts = [verdict for verdict in journal.verdicts if verdict is not Verdict.ASK]
+        journal, log = Journal(verdicts=verdicts), BranchLog()
     if not lifecycle.is_possible(journal.verdicts, log):
         raise JournalError("its decisions make no sense")
     return journal, log

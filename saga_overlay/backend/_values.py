@@ -252,6 +252,8 @@ class Journal(Struct, frozen=True, kw_only=True):
     verdicts: Sequence[Verdict] = ()
     #: It was written somewhere else, so only an explicit recovery may act on it.
     copied: bool = False
+    #: No claim was left once the records were found. Only for storage where one can arrive late.
+    unclaimed: bool = False
 
 
 class Archive(Struct, frozen=True, kw_only=True):

@@ -120,10 +120,20 @@ def _accounts(attempt, ledger):
         if told[-1:] == ["reserve"] and not (process.dead and "release" in told):
             yield f"the effect of {key}", True
     calls = [call for turn in attempt.turns for call in turn.calls]
-    last = {path: verb for verb, path, _ in calls if verb in _CHANGES}
-    written = {path[0] for path, verb in last.items() if verb != "delete" and attempt.undoable}
+    written = {path[0] for path in _written(calls) if attempt.undoable}
     for store in sorted(written | {store for store, id in ledger.history if id == attempt.id}):
         yield f"the history of {store}", (store, attempt.id) in ledger.history
+
+
+def _written(calls):
+    """The paths that end with another file than they began with. One may move away and back."""
+    origins = {}
+    for verb, path, value in calls:
+        if verb == "move":
+            origins[path] = origins.get(value, value)
+        elif verb in _CHANGES:
+            origins[path] = None if verb == "delete" else "new content"
+    return [path for path, origin in origins.items() if origin not in (None, path)]
 
 
 def _ways_to_commit(attempt):

@@ -91,6 +91,7 @@ class Script:
             files, name = await self._locate(source)
             await files.move(name, target[2:], overwrite=True)
             self._note("write", target, data)
+            self._note("move", target, source)
             self._note("delete", source, None)
 
     async def key(self, key):

@@ -69,12 +69,23 @@ CASES = {
         dialect="gcs",
         regime="lawless",
     ),
+    "a first record and a renewal arrive long after the recovery, and their owner is dead": case(
+        [owner(WRITE), Job("rival", "transact", 0.1, (("write", "A/a", b"rival"),), cue="fault 1")],
+        Fault("owner", "^PUT .*record-0", "delay", 6),
+        Fault("owner", "^PUT .*owner-", "delay", 6, after=1),
+        Fault("owner", "^PUT .*owner-", "kill", after=1),
+        resolve="restore",
+        regime="lawless",
+    ),
     "a joined store's first record arrives long after its recovery": case(
         [owner(("write", "B/a", b"new")), recoverer("B")],
         Fault("owner", "^PUT B.*record-0", "delay", 6),
         Fault("owner", "^PUT B.*record-0", "kill"),
         stores="AB",
         regime="lawless",
+    ),
+    "an undoable transaction moves a file away and back": case(
+        [owner(("move", "A/a", "A/b"), ("move", "A/b", "A/a"), undoable=True)]
     ),
     "a detach slips out after the rollback": case(
         [owner(WRITE, ("detach", 200)), recoverer()],
@@ -102,11 +113,65 @@ CASES = {
 }
 
 
+def replay(scenario):
+    with sandbox():
+        results = [schedule.run(seed, scenario, tracing=True) for seed in range(5)]
+    for result in results:
+        assert result.violations == [], "\n".join(result.trace)
+        assert all(result.counts[f"fault: {fault.kind}"] for fault in scenario.faults)
+    return [result.ledger for result in results]
+
+
+def files_of(ledger):
+    return {key: found.data for key, found in ledger.objects.items() if "/.saga/" not in key}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_promises_hold_when(name):
-    scenario = CASES[name]
-    with sandbox():
-        for seed in range(5):
-            result = schedule.run(seed, scenario, tracing=True)
-            assert result.violations == [], "\n".join(result.trace)
-            assert all(result.counts[f"fault: {fault.kind}"] for fault in scenario.faults)
+    replay(CASES[name])
+
+
+@pytest.mark.parametrize("undoable", [False, True])
+@pytest.mark.parametrize("files", [{}, {"A/a": b"old"}], ids=["create", "replace"])
+def test_a_commit_stays_when_copies_of_its_journal_and_lease_arrive_long_after(files, undoable):
+    scenario = case(
+        [owner(WRITE, undoable=undoable)],
+        Fault("owner", "^PUT .*(record-|pack-|owner-)", "twice", 6, times=3),
+        files=files,
+        regime="lawless",
+    )
+    for ledger in replay(scenario):
+        [report] = ledger.reports
+        assert (len(report.swept), report.rolled_back) == (1, ())
+        assert (files_of(ledger), len(ledger.history)) == ({"A/a": b"new"}, undoable)
+        assert any(".pack-" in key for key in ledger.objects) == bool(files)
+
+
+#: Its renewals arrive after a rival has ended the transaction, and bring its lease record back.
+HELD_UP = Fault("recoverer", "^PUT .*owner-", "jam", 7, after=2)
+
+
+def test_a_recoverer_that_was_held_up_leaves_later_commits_alone():
+    delete = ("delete", "A/a")
+    scenario = case(
+        [owner(delete), recoverer(), Job("rival", "transact", 2.5, (delete,), cue="fault 1")],
+        Fault("owner", FILE, "kill"),
+        Fault("owner", FILE, "drop"),
+        HELD_UP,
+        regime="lawless",
+    )
+    for ledger in replay(scenario):
+        assert files_of(ledger) == {}
+
+
+def test_a_recoverer_that_was_held_up_does_not_begin_the_journal_again():
+    rival = Job("rival", "recover", 2.5, options={"stores": "A"}, cue="fault 1")
+    scenario = case(
+        [owner(("step",), ("step",)), recoverer(), rival],
+        Fault("owner", "^PUT .*record-3", "kill"),
+        HELD_UP,
+        Fault("recoverer", "^PUT .*record-", "kill"),
+        regime="lawless",
+    )
+    for ledger in replay(scenario):
+        assert [report.unresolved for report in ledger.reports] == [(), ()]

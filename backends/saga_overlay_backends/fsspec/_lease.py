@@ -22,7 +22,7 @@ from saga_overlay_backends.fsspec._drivers import wire
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
 from saga_overlay_backends.fsspec._remote import UnmetError
 from saga_overlay_backends.fsspec._retries import now
-from saga_overlay_backends.fsspec._state import OPEN, State, parse_name
+from saga_overlay_backends.fsspec._state import OPEN, State, is_claim, parse_name
 
 _RENEWALS_PER_LEASE: Final = 5
 _NUMBERS_PER_EPOCH: Final = 10**9
@@ -66,6 +66,8 @@ class Lease:
         self.keys: list[str] = []
         #: The claims that it has sent, by key.
         self.claims: dict[str, bytes] = {}
+        #: The transaction had claims when this holder adopted it.
+        self.inherits_claims = False
         #: Says whether the store shows any other sign of a takeover.
         self.is_taken_over: Callable[[], bool] = lambda: False
         #: Done after each renewal.
@@ -113,8 +115,13 @@ class Lease:
                 self.keys.remove(key)
                 return None
         others = [other for other in state.keys(OPEN) if other != key]
-        # The name may have been free only because its holder has been and gone.
-        intact = after in others if after else bool(others)
+        # The name may have been free only because its holder has been and gone. A late renewal
+        # then brings the earlier record back, but not the claims.
+        claimed = any(map(is_claim, others))
+        if after is None:
+            intact, self.inherits_claims = bool(others), claimed
+        else:
+            intact = after in others and (claimed or not self.inherits_claims)
         if not intact or any(_epoch(other) > epoch for other in others):
             state.remote.discard([key])
             return None

@@ -46,6 +46,7 @@ from saga_overlay_backends.fsspec._state import (
     VERDICTS,
     State,
     is_backup,
+    is_claim,
     parse_name,
 )
 from saga_overlay_backends.fsspec._verdicts import Verdicts
@@ -223,6 +224,8 @@ class RemoteSession(Session):
             self._role.has_adopted and not operations and self._state.keys(HISTORY)
         )
         spared = self._archive(archive) if archived else self._spare_for_zombie(operations)
+        if ending and not operations and self._has_unclaimed_journal():
+            spared = is_backup  # Were its claims lost instead, these would be the only copies.
         if ending:
             # This ends the journal, so that no rollback is repeated on half of its backups. An
             # owner that wakes takes it as the sign that all it needs has been left.
@@ -277,7 +280,8 @@ class RemoteSession(Session):
     def _append(self, record: bytes) -> None:
         state = self._state
         if self._next_record is None:
-            self._next_record = 1 + max(state.record_numbers(), default=-1)
+            # Never record 0, which would begin a journal that another holder has ended.
+            self._next_record = 1 + max(state.record_numbers(), default=0)
         while True:
             write_status = WriteStatus()
             self._records.append(key := state.record(self._next_record))
@@ -316,7 +320,7 @@ class RemoteSession(Session):
             while self._stage not in (Stage.SUPERSEDED, Stage.STRANDED):
                 keys = self._state.keys(OPEN)
                 # Claims go only after the journal, so a record that outlasts them arrived late.
-                cleaned = self._stage is Stage.CLAIMED and not any(".claim-" in k for k in keys)
+                cleaned = self._stage is Stage.CLAIMED and not any(map(is_claim, keys))
                 ended = cleaned or not keys or self._remote.head(self._state.record(0)) is None
                 if ended or (or_disclaimed and any(map(self._is_later_claim, keys))):
                     if ended:
@@ -334,6 +338,10 @@ class RemoteSession(Session):
                 "has not finished rolling it back"
             )
         return True
+
+    def _has_unclaimed_journal(self) -> bool:
+        unclaimed = self._role.has_adopted and not self._lease.inherits_claims
+        return unclaimed and self._remote.head(self._state.record(0)) is not None
 
     def _is_later_claim(self, key: str) -> bool:
         """A successor claims only once it has undone the files, and must keep the journal."""

@@ -76,6 +76,10 @@ def unguessable() -> str:
     return secrets.token_hex(16)
 
 
+def is_claim(key: str) -> bool:
+    return (name := parse_name(key)) is not None and name[1] == "claim"
+
+
 def is_backup(key: str) -> bool:
     return key.startswith(DATA) and key.rpartition("/")[2][25:].startswith(("pack-", "backup-"))
 
@@ -249,7 +253,9 @@ class State:
                 raise JournalError(f"it is larger than {JOURNAL_BYTES} bytes")
             records.append(found[1])
             copied |= found[0].origin != self.origin
-        return Journal(records=records, verdicts=verdicts, copied=copied)
+        # A copy of a bucket is not made in one instant, so a claim that it lacks proves nothing.
+        unclaimed = not (committed or copied or any(map(is_claim, self.keys(OPEN))))
+        return Journal(records=records, verdicts=verdicts, copied=copied, unclaimed=unclaimed)
 
     def _records(self, count: int) -> Iterator[tuple[int, tuple[Header, bytes] | JournalError]]:
         def read(number: int) -> tuple[Header, bytes] | JournalError:
