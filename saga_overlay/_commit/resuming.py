@@ -77,14 +77,14 @@ def _adopt(lead: Branch) -> bool:
     if (session := lead.backend.adopt(lead.id)) is None:
         return False
     try:
-        try:
-            journal, log = journals.read(lead.backend, lead.id)
-        except JournalError:
-            return False
+        journal, log = journals.read(lead.backend, lead.id)
         if journals.fate(journal, log) is not Fate.WAIT:
             return False
         _check_steps(lead, log)
-        lead.resume(session, journal, log)
+        if not lead.resume(session, journal, log):
+            return False
+    except JournalError:
+        return False
     finally:
         if lead.session is not session:
             release(session)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 
 import saga_overlay as so
 from saga_overlay_backends.fsspec._drivers.base import PLAIN
@@ -158,7 +159,7 @@ class Actor:
             await self.recover(stores, resolve)
         # A head that arrives after its lease, which the lawless regime allows, is a second draft.
         for _ in [key for key in self.network.bucket.objects if "/private/heads/" in key]:
-            await self.review("force")
+            await self._commit_the_draft()
         objects = dict(self.network.bucket.objects)
         if self.ledger.detached and not self.ledger.reports[-1].unresolved:
             await self.resume(("fail",))
@@ -170,6 +171,18 @@ class Actor:
             if any(map(is_litter, state)):
                 await self.gc(name, older_than=0, keys_older_than=0)
         self.ledger.objects = objects
+
+    async def _commit_the_draft(self):
+        """An entry that arrives after its lease may outlast its content. The error has the cure."""
+        while True:
+            try:
+                return await self.review("force")
+            except so.StorageError as error:
+                damaged = re.search("its version of '(.*?)'.* discard that file", str(error))
+                if not (damaged and "delay" in self.network.unbounded):
+                    raise
+                self.ledger.errors.append(error)
+                await self.review("discard", f"A/{damaged[1]}")
 
     async def _call(self, context, verb):
         """A call to a service outside the store. Returns what it was told before."""

@@ -16,8 +16,8 @@ def owner(*calls, **options):
     return Job("owner", "transact", calls=calls, options=options)
 
 
-def recoverer(stores="A"):
-    return Job("recoverer", "recover", options={"stores": stores}, cue="fault 1")
+def recoverer(stores="A", start=0.0):
+    return Job("recoverer", "recover", start, options={"stores": stores}, cue="fault 1")
 
 
 def case(jobs, *faults, files=None, **options):
@@ -175,3 +175,31 @@ def test_a_recoverer_that_was_held_up_does_not_begin_the_journal_again():
     )
     for ledger in replay(scenario):
         assert [report.unresolved for report in ledger.reports] == [(), ()]
+
+
+def test_a_resumer_that_is_paused_and_taken_over_as_it_begins_is_told_the_outcome():
+    scenario = case(
+        [
+            owner(WRITE, ("detach", 200)),
+            Job("resumer", "resume", cue="detach 1"),
+            Job("recoverer", "recover", options={"stores": "A"}, cue="fault 2"),
+        ],
+        Fault("owner", FILE, "twice", 0.5),
+        Fault("resumer", "^LIST A/.saga/data/", "pause", 5, after=2),
+        regime="long-pauses",
+    )
+    for ledger in replay(scenario):
+        assert ("resume in resumer", False) in ledger.detached.told
+
+
+def test_a_draft_whose_entry_arrives_long_after_its_rollback_can_be_mended():
+    write = ("write", "D/a", b"new".ljust(LARGE + 8)), ("write", "D/b", b"new")
+    scenario = case(
+        [owner(*write, lead="D"), recoverer(start=0.5)],
+        Fault("owner", "^PUT .*/paths/", "delay", 6),
+        Fault("owner", "^PUT .*/paths/", "doom", 0.1),
+        regime="lawless",
+    )
+    for ledger in replay(scenario):
+        assert ["discard that file" in str(error) for error in ledger.errors] == [True]
+        assert files_of(ledger) == {"A/a": b"old"}
