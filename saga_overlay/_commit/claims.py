@@ -20,6 +20,7 @@ from saga_overlay._protocol.claims import (
     Rival,
     find_obstacle,
 )
+from saga_overlay._recovery import journals
 from saga_overlay._recovery.recovering_base import RecoveringBase
 from saga_overlay._recovery.rivals import KnownRivals, nested_roots, rivals_next_door
 from saga_overlay.backend import Kind, Skip, Verdict
@@ -97,9 +98,12 @@ class Claims:
         with contextlib.suppress(Exception):
             if session := self._backend.adopt(id):
                 with contextlib.closing(session):
-                    journal = self._backend.journal(id)
+                    journal, _ = journals.read(self._backend, id)
                     committed = Verdict.COMMIT in journal.verdicts
                     if (committed or not journal.records) and not journal.copied:
+                        if session.has_zombie and not journal.verdicts:
+                            # Its owner may wake, and must not go on without a claim that goes now.
+                            session.decide(0, Verdict.ABORT)
                         session.finish((), committed=committed)
 
     def _check_neighbours(self, claimed: Footprint) -> Obstacle | None:

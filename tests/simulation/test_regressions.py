@@ -203,3 +203,48 @@ def test_a_draft_whose_entry_arrives_long_after_its_rollback_can_be_mended():
     for ledger in replay(scenario):
         assert ["discard that file" in str(error) for error in ledger.errors] == [True]
         assert files_of(ledger) == {"A/a": b"old"}
+
+
+#: Paused for a whole sweep, or again just after it has looked for a verdict.
+PAUSES = {
+    "once": [Fault("owner", "^PUT .*claim-1", "freeze", 1.9)],
+    "twice": [
+        Fault("owner", "^PUT .*claim-1", "freeze", 1.0),
+        Fault("owner", "^GET .*round-0", "freeze", 0.9),
+    ],
+}
+
+
+@pytest.mark.parametrize("pauses", PAUSES)
+def test_an_owner_does_not_go_on_after_its_late_claim_was_swept(pauses):
+    """A late renewal brings its lease back. Half a batch without a claim counts as settled."""
+    first = ("write", "A/a", b"old"), ("publish",), ("think", 0.3)
+    rival = ("write", "A/x", b"x"), ("publish",), ("think", 1.02), ("write", "A/y", b"y")
+    scenario = case(
+        [
+            Job("first", "transact", 0, first),
+            Job("owner", "transact", 0.15, (WRITE, ("write", "A/b", b"new"))),
+            Job("rival", "transact", 0.05, rival, cue="fault 2"),
+        ],
+        Fault("owner", "^PUT .*owner-", "twice", 1.75, after=1),
+        Fault("owner", "^PUT .*claim-1", "delay", 1.3),
+        *PAUSES[pauses],
+        Fault("owner", "^PUT A/b", "drop"),
+        Fault("owner", "^PUT A/b", "kill"),
+        files={"A/a": b"old", "A/b": b"old"},
+    )
+    with sandbox():
+        results = [schedule.run(seed, scenario) for seed in range(10)]
+    assert [result.violations for result in results] == [[]] * 10
+    assert any(result.counts["error: TakenOverError"] for result in results)
+
+
+def test_any_transaction_sweeps_a_journal_that_arrived_after_its_cleanup():
+    calls = ("write", "A/x", b"x"), ("publish",), ("think", 1.2), ("write", "A/y", b"y")
+    scenario = case(
+        [owner(WRITE), Job("rival", "transact", 8, calls)],
+        Fault("owner", "^PUT .*(record-|pack-|owner-)", "twice", 6, times=3),
+        regime="lawless",
+    )
+    for ledger in replay(scenario):
+        assert (ledger.reports[-1].swept, files_of(ledger)["A/a"]) == ((), b"new")

@@ -122,7 +122,8 @@ class Lease:
             intact, self.inherits_claims = bool(others), claimed
         else:
             intact = after in others and (claimed or not self.inherits_claims)
-        if not intact or any(_epoch(other) > epoch for other in others):
+        # It may have been paused for a whole takeover since it last looked for a sign of one.
+        if not intact or any(_epoch(other) > epoch for other in others) or self.is_taken_over():
             state.remote.discard([key])
             return None
         self._start(epoch, sent)

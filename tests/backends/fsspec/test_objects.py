@@ -295,6 +295,15 @@ def test_a_backup_that_is_lost_is_reported(bucket, damage):
     assert bucket.files() == {"a": b"1"}
 
 
+def test_a_copy_of_a_crashed_store_that_lacks_the_claims_is_rolled_back(bucket):
+    abandon(bucket)
+    copy = Bucket("azurite")
+    copy.fill({key: bucket.read(key) for key in bucket.names() if ".claim-" not in key})
+    with copy.open() as store:
+        assert len(store.recover().rolled_back) == 1
+    assert copy.files() == {"a": b"old"}
+
+
 def test_a_crashed_store_that_was_copied_recovers_when_asked(bucket):
     abandon(bucket)
     copy = Bucket("azurite")
