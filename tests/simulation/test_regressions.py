@@ -9,6 +9,7 @@ from tests.simulation.sandbox import sandbox
 from tests.simulation.scenarios import FILE, Job, Scenario
 
 WRITE = ("write", "A/a", b"new")
+APPENDED = ("append", "A/a", b"er"), ("publish",)
 FAIL = ("publish",), ("fail",)
 
 
@@ -108,6 +109,19 @@ CASES = {
         [owner(WRITE, ("publish",), ("delete", "A/a"), *FAIL), recoverer()],
         Fault("owner", FILE, "slip", 4, after=2),
         files={},
+        regime="slipped-write",
+    ),
+    "a restore slips out, and the batch that it undoes had written the original content": case(
+        [owner(*APPENDED, ("write", "A/a", b"old"), *FAIL), recoverer()],
+        Fault("owner", FILE, "slip", 4, after=2),
+        regime="slipped-write",
+    ),
+    "a restore slips out, and the append that it undoes had completed the original content": case(
+        [
+            owner(*APPENDED, ("write", "A/a", b"o"), ("publish",), ("append", "A/a", b"ld"), *FAIL),
+            recoverer(),
+        ],
+        Fault("owner", FILE, "slip", 4, after=3),
         regime="slipped-write",
     ),
 }

@@ -83,7 +83,7 @@ class Backward:
         )
 
     def leave_for_zombie(self, operations: Sequence[Operation]) -> set[str]:
-        """The keys that :meth:`observe_late` needs, for what had not landed at the takeover."""
+        """The keys that a woken owner needs, to take back a write or a restore that left late."""
         # An earlier holder may have written some off, and then only its list tells of them.
         key, listed = self._state.data("idle"), self._listed_idle()
         idle = [op for op in operations if op.slot in self._idle or op.slot in listed]
@@ -92,6 +92,9 @@ class Backward:
         if not slots <= listed:
             self._state.put(key, self._state.wrap(key, msgspec.json.encode(sorted(slots | listed))))
         needed = [*bases.values(), *(Memo.of(op).source for op in idle)]
+        with contextlib.suppress(JournalError):
+            circular = {op.path for op in operations if _may_write_the_original(op)}
+            needed += [Memo.of(op).base for op in operations if op.path in circular]
         backups = {self._state.backup(saved.name) for saved in needed if saved}
         return backups | {key} if slots else backups
 
@@ -287,6 +290,17 @@ class Backward:
 
         with contextlib.suppress(UnmetError):  # Someone else has a use for it.
             self._remote.write(path, request, lambda: None, fence=self._writer.fence)
+
+
+def _may_write_the_original(operation: Operation) -> bool:
+    """If versions are digests, a late restore of its base then finds the one that it expects."""
+    origin, after = Memo.of(operation).origin, operation.after
+    if origin is None or after.kind is not Kind.FILE:
+        return False
+    if operation.action is Action.APPEND:
+        return operation.before.size + after.size == origin.size
+    is_other = after.sha256 and origin.sha256 and after.sha256 != origin.sha256
+    return after.size == origin.size and not is_other
 
 
 def _entry(saved: Saved) -> Entry:
