@@ -9,6 +9,7 @@ from tests.simulation.sandbox import sandbox
 from tests.simulation.scenarios import FILE, Job, Scenario
 
 WRITE = ("write", "A/a", b"new")
+SLOW = ("publish",), ("think", 2)
 APPENDED = ("append", "A/a", b"er"), ("publish",)
 FAIL = ("publish",), ("fail",)
 
@@ -87,6 +88,15 @@ CASES = {
     ),
     "an undoable transaction moves a file away and back": case(
         [owner(("move", "A/a", "A/b"), ("move", "A/b", "A/a"), undoable=True)]
+    ),
+    "a resumer is taken over by another, which goes on to claim more": case(
+        [
+            owner(WRITE, ("detach", 200)),
+            Job("first", "resume", calls=(("write", "A/b", b"new"),), cue="detach 1"),
+            Job("second", "resume", 0.1, (("write", "A/c", b"new"), *SLOW), cue="fault 1"),
+        ],
+        Fault("first", "^PUT .*record-", "jam", 1.9),
+        Fault("second", "^PUT .*record-", "delay", 0.8),
     ),
     "a detach slips out after the rollback": case(
         [owner(WRITE, ("detach", 200)), recoverer()],
