@@ -9,7 +9,7 @@ from tests.simulation.sandbox import sandbox
 from tests.simulation.scenarios import FILE, Job, Scenario
 
 WRITE = ("write", "A/a", b"new")
-SLOW = ("publish",), ("think", 2)
+SLOW = ("publish",), ("think", 6)
 APPENDED = ("append", "A/a", b"er"), ("publish",)
 FAIL = ("publish",), ("fail",)
 
