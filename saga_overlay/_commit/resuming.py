@@ -81,8 +81,7 @@ def _adopt(lead: Branch) -> bool:
         if journals.fate(journal, log) is not Fate.WAIT:
             return False
         _check_steps(lead, log)
-        if not lead.resume(session, journal, log):
-            return False
+        lead.resume(session, journal, log)
     except JournalError:
         return False
     finally:

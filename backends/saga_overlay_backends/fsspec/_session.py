@@ -87,6 +87,8 @@ class RemoteSession(Session):
             self._go_forward(())
 
     def resume(self, operations: Sequence[Operation]) -> None:
+        # If the record of its turn came too late, the turn is another's, and so is the verdict.
+        self._lease.ensure()
         self._role = Role.RESUMER
         self._go_forward(operations)
 
