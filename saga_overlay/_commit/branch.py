@@ -124,15 +124,17 @@ class Branch:
         """What to claim in order to read and write these of its files."""
         return paths
 
-    def resume(self, session: Session, journal: Journal, log: BranchLog) -> None:
-        """Become the owner of a detached transaction that has just been adopted."""
+    def resume(self, session: Session, journal: Journal, log: BranchLog) -> bool:
+        """Become the owner of a detached transaction that has just been adopted, if it can."""
         with self.lock:
             self._journal_bytes = sum(len(data) + _RECORD_OVERHEAD for data in journal.records)
             session.log(self._encode(turn := Resumed()))
             log.add(turn)
-            if session.has_zombie or session.grace():
-                # An owner that only seemed dead may have logged more until that record stood.
-                log = journals.read(self.backend, self.id)[1]
+            # Until that record stood, a holder that only seemed dead may have begun a turn or a
+            # rollback. Then both would own it, and one would take the other's verdict for its own.
+            is_contested = session.has_zombie or session.grace()
+            if is_contested and journals.read(self.backend, self.id)[1].turn != log.turn:
+                return False
             session.resume(log.operations)
             self.session, self.log, self._has_claim = session, log, True
             self._inherited = Footprint.union([each.record.won for each in log.detachments])
@@ -140,6 +142,7 @@ class Branch:
             # These numbers are above all that an earlier turn may have staged, journaled or not.
             self._slots = itertools.count(log.turn * 10**9)
             self._verified = len(log.operations)
+            return True
 
     def expect_duplicates(self) -> None:
         """Have its first claim check that its store is not in the transaction twice."""

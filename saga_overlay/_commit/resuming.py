@@ -81,7 +81,8 @@ def _adopt(lead: Branch) -> bool:
         if journals.fate(journal, log) is not Fate.WAIT:
             return False
         _check_steps(lead, log)
-        lead.resume(session, journal, log)
+        if not lead.resume(session, journal, log):
+            return False
     except JournalError:
         return False
     finally:

@@ -98,15 +98,14 @@ CASES = {
         Fault("first", "^PUT .*record-", "jam", 1.9),
         Fault("second", "^PUT .*record-", "delay", 0.8),
     ),
-    "a detach seems to fail, and whoever resumes it goes on to claim more": case(
+    "a resumer's first record arrives after another has taken over, and that one is slow": case(
         [
             owner(WRITE, ("detach", 200)),
-            Job("first", "resume", calls=(("detach", 200),), cue="detach 1"),
+            Job("first", "resume", calls=(("write", "A/b", b"new"),), cue="detach 1"),
             Job("second", "resume", 0.1, (("write", "A/c", b"new"), *SLOW), cue="fault 1"),
         ],
-        Fault("first", "^PUT .*record-3", "lose"),
-        Fault("first", "^PUT .*record-3", "freeze", 1.9),
-        Fault("first", "^GET .*record-3", "403"),
+        Fault("first", "^PUT .*record-", "jam", 1.9),
+        Fault("second", "^PUT .*record-", "delay", 0.8),
     ),
     "a detach slips out after the rollback": case(
         [owner(WRITE, ("detach", 200)), recoverer()],
@@ -211,7 +210,7 @@ def test_a_recoverer_that_was_held_up_does_not_begin_the_journal_again():
         assert [report.unresolved for report in ledger.reports] == [(), ()]
 
 
-def test_a_resumer_that_is_paused_and_taken_over_as_it_begins_is_told_so():
+def test_a_resumer_that_is_paused_and_taken_over_as_it_begins_is_told_the_outcome():
     scenario = case(
         [
             owner(WRITE, ("detach", 200)),
@@ -223,7 +222,7 @@ def test_a_resumer_that_is_paused_and_taken_over_as_it_begins_is_told_so():
         regime="long-pauses",
     )
     for ledger in replay(scenario):
-        assert "taken over" in str(ledger.errors[0])
+        assert ("resume in resumer", False) in ledger.detached.told
 
 
 def test_a_draft_whose_entry_arrives_long_after_its_rollback_can_be_mended():

@@ -43,6 +43,7 @@ from saga_overlay_backends.fsspec._state import (
     DATA,
     HISTORY,
     OPEN,
+    VERDICTS,
     State,
     is_backup,
     is_claim,
@@ -87,8 +88,6 @@ class RemoteSession(Session):
             self._go_forward(())
 
     def resume(self, operations: Sequence[Operation]) -> None:
-        # If the record of its turn came too late, the turn is another's, and so is the verdict.
-        self._lease.ensure()
         self._role = Role.RESUMER
         self._go_forward(operations)
 
@@ -323,7 +322,7 @@ class RemoteSession(Session):
                 # Claims go only after the journal, so a record that outlasts them arrived late.
                 cleaned = self._stage is Stage.CLAIMED and not any(map(is_claim, keys))
                 ended = cleaned or not keys or self._remote.head(self._state.record(0)) is None
-                if ended or (or_disclaimed and self._is_disclaimed(keys)):
+                if ended or (or_disclaimed and any(map(self._is_later_claim, keys))):
                     if ended:
                         self._move(Change.SEE_SUCCESSOR_END)
                     self._writer.fence = None
@@ -344,14 +343,10 @@ class RemoteSession(Session):
         unclaimed = self._role.has_adopted and not self._lease.inherits_claims
         return unclaimed and self._remote.head(self._state.record(0)) is not None
 
-    def _is_disclaimed(self, keys: Sequence[str]) -> bool:
-        """Whether a successor has undone the files, and must keep the journal. It then claims anew.
-
-        So does one that resumes, but that has not said that its takeover has ended.
-        """
-        numbers = [name[2] for name in map(parse_name, keys) if name and name[1] == "claim"]
-        is_later = any(number >= self._lease.next_number for number in numbers)
-        return is_later and bool(self._remote.list(self._state.takeover))
+    def _is_later_claim(self, key: str) -> bool:
+        """A successor claims only once it has undone the files, and must keep the journal."""
+        name = parse_name(key)
+        return name is not None and name[1] == "claim" and name[2] >= self._lease.next_number
 
     def _leave_marks(self, operations: Sequence[Operation]) -> None:
         if self._role.has_adopted:
@@ -359,7 +354,7 @@ class RemoteSession(Session):
         self._marker.leave()
         if self._lease.has_zombie:
             # How long what is left for a paused owner has been waiting.
-            self._state.put(f"{self._state.takeover}{int(time.time())}", b"")
+            self._state.put(f"{VERDICTS}{self._state.id}.at-{int(time.time())}", b"")
 
     def _archive(self, archive: Archive | None) -> Callable[[str], bool]:
         """Write the entry, before anything is deleted. The backups stay where they are."""

@@ -101,11 +101,6 @@ class State:
         """The time follows."""
         return f"{VERDICTS}{self.id}.ending-at-"
 
-    @property
-    def takeover(self) -> str:
-        """The time at which it ended follows."""
-        return f"{VERDICTS}{self.id}.at-"
-
     def owner(self, epoch: int) -> str:
         return f"{OPEN}{self.id}.owner-{epoch}"
 
