@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.extras import need_library
 from tests.support.processes import cli_json, die, killed_at_write, start, was_killed
 from tests.support.storages import service
 from tests.support.sweeps import STRIDE
@@ -142,7 +143,7 @@ def test_the_workflow_on_two_workers_and_a_bucket(bucket, tmp_path):
 
 @pytest.mark.campaign
 def test_the_cluster_example(examples, tmp_path):
-    pytest.importorskip("distributed", reason="install the extra test-libraries")
+    need_library("distributed")
     import pyarrow.parquet as pq
 
     [example] = examples

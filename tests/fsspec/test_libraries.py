@@ -13,6 +13,7 @@ import pytest
 import saga_overlay as so
 from saga_overlay.fsspec import SagaFileSystem
 from tests.fsspec.libraries import LIBRARIES, NEW, OLD, rows_of, table_of
+from tests.support.extras import need_library
 
 # The others are in the extra test-libraries, which CI does not install.
 EACH = [
@@ -22,7 +23,7 @@ EACH = [
 
 
 def load(name):
-    pytest.importorskip(name, reason="install the extra test-libraries")
+    need_library(name)
     return LIBRARIES[name]
 
 
@@ -32,7 +33,7 @@ def stored_rows(place, name, folder):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(data)
     if name == "zarr":
-        arrays = pytest.importorskip("zarr").open_group(folder / "sales", mode="r").arrays()
+        arrays = need_library("zarr").open_group(folder / "sales", mode="r").arrays()
         return sorted((day, int(total)) for day, array in arrays for total in array[:])
     import pandas as pd
 
@@ -146,7 +147,7 @@ def test_a_dataset_at_the_root_of_a_url(place):
 
 @pytest.mark.campaign
 def test_zarr_by_url(place):
-    zarr, (url, options) = pytest.importorskip("zarr"), chained(place)
+    zarr, (url, options) = need_library("zarr"), chained(place)
     group = zarr.open_group(url, mode="w", storage_options=options).create_group("g")
     group.create_array("a", shape=2, dtype="i8")[:] = [1, 2]
     before = place.files()

@@ -17,6 +17,7 @@ from saga_overlay import sync
 from saga_overlay.fsspec import SagaFileSystem
 from saga_overlay_backends.memory import MemoryBackend
 from tests.fsspec import tasks
+from tests.support.extras import need_library
 from tests.support.processes import start, was_killed
 from tests.support.trees import fill
 
@@ -57,7 +58,7 @@ def test_a_process_pool(place, tmp_path):
 )
 @pytest.mark.parametrize("by", ["filesystem", "url"])
 def test_a_dask_cluster(place, tmp_path, by, monkeypatch):
-    distributed = pytest.importorskip("distributed", reason="install the extra test-libraries")
+    distributed = need_library("distributed")
     import dask
     import dask.dataframe as dd
     import pandas as pd
@@ -98,7 +99,7 @@ def test_a_dask_cluster(place, tmp_path, by, monkeypatch):
 
 @pytest.mark.campaign
 def test_dasks_threads_write_to_a_transaction(disk):
-    dd = pytest.importorskip("dask.dataframe", reason="install the extra test-libraries")
+    dd = need_library("dask.dataframe")
     with sync.transaction(disk.root) as tx:
         dd.from_map(tasks.frame, range(PARTS)).to_parquet("out", filesystem=SagaFileSystem(tx))
         assert disk.files() == {}
